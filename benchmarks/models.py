@@ -1,0 +1,111 @@
+"""Models with known answers, for the benchmarks and the tests. Logs are natural."""
+
+import os
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from jax.scipy.special import log_ndtr
+
+import jaxbf as bf
+from examples.reading_times import group_effects, inputs_of, reading_times
+
+# Prior sd of the effect: log BF10. From integrating the effects exactly and the rest by
+# importance sampling, with errors of 0.002 and 0.01.
+READING_LOG_BF = {
+    0.005: 0.023, 0.01: 0.089, 0.02: 0.325, 0.05: 1.181, 0.1: 1.668,
+    0.2: 1.494, 0.5: 0.755, 1: 0.088, 2: -0.599, 5: -1.513,
+}  # fmt: skip
+READING_NULL = -4313.515
+N400_LOG_BF = {
+    1: 3.529,
+    2: 4.296,
+    5: 3.944,
+    10: 3.339,
+    20: 2.668,
+    50: 1.758,
+    100: 1.066,
+    500: -0.543,
+}
+N400_NULL = -11118.156
+SCHOOLS_LOG_ML = -31.31135
+TURTLES_LOG_ML = (-156.478, -156.717)
+
+
+def read_data(name):
+    """A public data set from the folder that JAXBF_DATA names, or None if it is not there."""
+    folder = os.environ.get("JAXBF_DATA")
+    path = Path(folder or "", f"{name}.csv")
+    return pd.read_csv(path) if folder and path.exists() else None
+
+
+def reading_pair(frame):
+    full = bf.Model(reading_times, **inputs_of(frame))
+    return full, full.fix(effect=0)
+
+
+def n400(subj, item, cloze, voltage, num_subj, num_item, effect_sd=5.0):
+    intercept = numpyro.sample("intercept", dist.Normal(2, 5))
+    effect = numpyro.sample("effect", dist.Normal(0, effect_sd))
+    sigma = numpyro.sample("sigma", dist.TruncatedNormal(10, 5, low=0))
+    by_row = (
+        group_effects("subj", num_subj, 2.0, 4.0)[subj]
+        + group_effects("item", num_item, 2.0, 4.0)[item]
+    )
+    mean = intercept + by_row[:, 0] + cloze * (effect + by_row[:, 1])
+    numpyro.sample("n400", dist.Normal(mean, sigma), obs=voltage)
+
+
+def n400_pair(frame):
+    (subj, subjects), (item, items) = frame["subj"].factorize(), frame["item"].factorize()
+    cloze = frame["cloze"] - frame["cloze"].mean()
+    full = bf.Model(n400, subj, item, cloze, frame["n400"], len(subjects), len(items))
+    return full, full.fix(effect=0)
+
+
+def turtles(weight, survived, clutch=None):
+    a = numpyro.sample("a", dist.Normal(0, 10**0.5))
+    b = numpyro.sample("b", dist.Normal(0, 10**0.5))
+    probit = a + b * weight
+    if clutch is not None:
+        # The odds of a uniform variable have the density (1 + v) ** -2.
+        share = numpyro.sample("share", dist.Uniform(0, 1))
+        z = numpyro.sample("z", dist.Normal().expand([31]))
+        probit += jnp.sqrt(share / (1 - share)) * z[clutch]
+    numpyro.sample("y", dist.Bernoulli(logits=log_ndtr(probit) - log_ndtr(-probit)), obs=survived)
+
+
+def turtle_pair(frame):
+    plain = bf.Model(turtles, frame["x"], frame["y"])
+    return plain.named("no clutch"), plain.with_inputs(clutch=frame["clutch"] - 1).named("clutch")
+
+
+def coin(heads=9, trials=10, a=1.0, b=1.0):
+    theta = numpyro.sample("theta", dist.Beta(a, b))
+    numpyro.sample("heads", dist.Binomial(trials, theta), obs=heads)
+
+
+SCHOOL_EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+SCHOOL_ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+
+def eight_schools(tau_scale=5.0, centred=False):
+    mu = numpyro.sample("mu", dist.Normal(0, 5))
+    tau = numpyro.sample("tau", dist.HalfCauchy(tau_scale))
+    with numpyro.plate("school", 8):
+        if centred:
+            theta = numpyro.sample("theta", dist.Normal(mu, tau))
+        else:
+            theta = numpyro.deterministic("theta", mu + tau * numpyro.sample("z", dist.Normal()))
+        numpyro.sample("y", dist.Normal(theta, SCHOOL_ERRORS), obs=SCHOOL_EFFECTS)
+
+
+def two_proportions(intercept_mean=0.0):
+    x = np.repeat([-0.5, 0.5], 50)
+    y = np.concatenate([np.arange(50) < 49, np.arange(50) < 35])
+    intercept = numpyro.sample("intercept", dist.Normal(intercept_mean, 0.1))
+    slope = numpyro.sample("slope", dist.Normal(0, 0.5))
+    numpyro.sample("y", dist.Bernoulli(logits=intercept + slope * x), obs=y)

@@ -1,0 +1,26 @@
+"""Marginal likelihoods, Bayes factors and prior-sensitivity curves for NumPyro models."""
+
+from jaxbf import core, plot
+from jaxbf._errors import ModelError, ReliabilityWarning
+from jaxbf._estimate.fit import Fit, fit
+from jaxbf._estimate.verbs import bayes_factor, marginal_likelihood
+from jaxbf._model import Model
+from jaxbf._settings import NUTS, Bridge
+from jaxbf._sweep import sensitivity
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "NUTS",
+    "Bridge",
+    "Fit",
+    "Model",
+    "ModelError",
+    "ReliabilityWarning",
+    "bayes_factor",
+    "core",
+    "fit",
+    "marginal_likelihood",
+    "plot",
+    "sensitivity",
+]

@@ -1,0 +1,79 @@
+"""From diagnostics to problems: sentences that say what is wrong and what to do."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxbf._errors import ReliabilityWarning
+
+MAX_DIVERGENT = 0.002
+
+
+class Problem(NamedTuple):
+    """A reason for doubt. ``code`` names the diagnostic."""
+
+    code: str
+    text: str
+
+
+_RULES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "starts": (
+        lambda count: count > 0,
+        "No point was found at which the density and its gradient are finite. Look for a sqrt, "
+        "log or division that can meet 0, also in the unused branch of a where.",
+    ),
+    "rhat": (
+        lambda rhat: rhat < 1.05,
+        "The chains disagree (R-hat {rhat:.3g} for {rhat_site!r}). The posterior may have several "
+        "modes, or be hard to explore: reparameterise, or raise NUTS(num_warmup=).",
+    ),
+    "ess": (
+        lambda ess: ess >= 200,
+        "Too few effective draws ({ess:.0f} for {ess_site!r}). Take more draws, or reparameterise.",
+    ),
+    "divergent": (
+        lambda share: share <= MAX_DIVERGENT,
+        "{divergent:.1%} of the trajectories diverged, so part of the posterior may be missed. Use "
+        "a non-centred parameterisation, or raise NUTS(target_accept_prob=).",
+    ),
+    "non_finite": (
+        lambda share: share <= 0.002,
+        "The log density is NaN at {non_finite:.1%} of the points tried, or is +inf at some. Give "
+        "each parameter a prior whose support keeps the model valid.",
+    ),
+    "overlap": (
+        lambda overlap: overlap >= 100,
+        "The estimate rests on {overlap:.0f} effective draws, too few for its error to be trusted. "
+        "Reparameterise so that the posterior is closer to normal, or raise Bridge(max_draws=).",
+    ),
+    "jackknife": (
+        lambda ratio: ratio <= 2.5,
+        "The chains' own estimates scatter {jackknife:.1f} times as much as the error says. They "
+        "mix slowly: reparameterise, or raise NUTS(num_samples=).",
+    ),
+    "tension": (
+        lambda tension: tension <= 6,
+        "Neighbouring cells contradict each other (by {tension:.0f} standard errors), as when "
+        "some chains miss a mode. Fit these cells one by one, and compare their posteriors.",
+    ),
+    "shortfall": (
+        lambda ratio: ratio <= 1,
+        "The budget of draws was spent before the precision was reached. Raise "
+        "Bridge(max_draws=), or ask for a larger precision.",
+    ),
+}
+
+
+def judge(diagnostics: Mapping[str, Any]) -> tuple[Problem, ...]:
+    """The problems that these diagnostics show. A NaN is a failure."""
+    return tuple(
+        Problem(code, text.format(**diagnostics))
+        for code, (passes, text) in _RULES.items()
+        if code in diagnostics and not passes(diagnostics[code])
+    )
+
+
+def warn_of(problems: Sequence[str]) -> None:
+    """Issue the one warning of a public call, at the line that made the call."""
+    if problems:
+        warnings.warn(" ".join(problems), ReliabilityWarning, stacklevel=3)

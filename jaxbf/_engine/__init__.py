@@ -1,0 +1,17 @@
+"""Every ``jit``: densities and the core's mathematics, as batched programs."""
+
+from jaxbf._engine.kernels import SEGMENT, Inspection
+from jaxbf._engine.mapping import Engine, open_engine
+from jaxbf._engine.programs import BUNDLE, Programs, blank_gaussian, bundle, spread_over
+
+__all__ = [
+    "BUNDLE",
+    "SEGMENT",
+    "Engine",
+    "Inspection",
+    "Programs",
+    "blank_gaussian",
+    "bundle",
+    "open_engine",
+    "spread_over",
+]

@@ -1,0 +1,131 @@
+"""The work of one lane, for each program: a density joined to the core's mathematics."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from blackjax import diagnostics
+
+from jaxbf import core
+from jaxbf._model import Density
+
+SEGMENT = 64
+"""Draws in one stretch of a chain: the unit of sampling, of storage and of error estimates."""
+
+MAX_RAW_CELLS = 32
+
+
+class Inspection(NamedTuple):
+    """A density examined at one point. ``valid``, ``first`` and ``value`` have one entry a check."""
+
+    position: Any
+    log_joint: Any
+    valid: Any
+    first: Any
+    value: Any
+    data: Any
+
+
+def _key(words: Any) -> Any:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def inspect(density: Density, args: Sequence[Any], noise: Any, reach: Any) -> Inspection:
+    """Place a point by the prior's typical range, at most ``reach`` wide, and check it."""
+
+    def settle(_: Any, position: Any) -> Any:
+        centre, spread = density.graph.function("centre", "spread")(position, *args)
+        position = centre + jnp.minimum(spread, reach) * noise
+        return jnp.where(jnp.isfinite(position), position, noise)
+
+    # A site's range can depend on its parents, which each pass moves one generation further.
+    position = jax.lax.fori_loop(0, 3, settle, noise)
+    log_prior, log_likelihood, checked, valid, data, indices = density.graph.function(
+        "log_prior", "log_likelihood", "checked", "valid", "data", "indices"
+    )(position, *args)
+    for index, limit in zip(indices, density.index_limits, strict=True):
+        checked.append(index)
+        valid.append((index >= 0) & (index <= jnp.array(limit, index.dtype)))
+    # The padding makes an empty array pass.
+    flags = [jnp.append(flag.ravel(), True) for flag in valid]
+    first = [jnp.argmin(flag) for flag in flags]
+    return Inspection(
+        position,
+        log_prior + log_likelihood,
+        jnp.stack([jnp.all(flag) for flag in flags]),
+        jnp.stack(first),
+        jnp.stack(
+            [jnp.append(v.ravel(), 0)[i] for v, i in zip(checked, first, strict=True)], dtype=float
+        ),
+        data,
+    )
+
+
+def climb(density: Density, args: Sequence[Any], start: Any, max_steps: Any, tolerance: Any) -> Any:
+    """`core.climb`."""
+    return core.climb(density.log_joint(args), start, max_steps, tolerance)
+
+
+def advance(
+    density: Density, args: Sequence[Any], key: Any, *state: Any, max_tree_depth: int
+) -> tuple[core.Chain, core.Draws]:
+    """`core.advance_chain`, by at most one segment."""
+    log_joint = density.log_joint(args)
+    return core.advance_chain(
+        _key(key), log_joint, *state, capacity=SEGMENT, max_tree_depth=max_tree_depth
+    )
+
+
+def bridge(
+    density: Density, args: Sequence[Any], key: Any, proposal: Any, segments: Any, **options: Any
+) -> Any:
+    """`core.bridge_log_ratios` for (segment, draw, dim) draws."""
+    draws = segments.reshape(-1, density.dim)
+    log_ratios = core.bridge_log_ratios(
+        _key(key), density.log_joint(args), proposal, draws, **options
+    )
+    return log_ratios.reshape(*segments.shape[:2], -1)
+
+
+def weigh(
+    density: Density,
+    args: Sequence[Any],
+    segments: Any,
+    log_mixture: Any,
+    *,
+    columns: frozenset[int],
+    batch_size: int,
+) -> tuple[core.SegmentWeights, Any, Any]:
+    """Evaluate many cells at the same draws. What no cell changes is computed once.
+
+    Returns the weights (cell, segment), whether each cell was finite throughout, and the log
+    densities (cell, segment, draw) of the first few cells.
+    """
+    axes = tuple(0 if at in columns else None for at in range(len(args)))
+
+    def at_draw(position: Any) -> Any:
+        return jax.vmap(lambda cell: density.log_joint(cell)(position), in_axes=(axes,))(
+            tuple(args)
+        )
+
+    def at_segment(segment: tuple[Any, Any]) -> Any:
+        log_densities = jax.lax.map(at_draw, segment[0], batch_size=batch_size).T
+        finite = jnp.all(jnp.isfinite(log_densities), axis=1)
+        return core.sum_segments(log_densities - segment[1]), finite, log_densities[:MAX_RAW_CELLS]
+
+    return jax.tree.map(
+        lambda x: x.swapaxes(0, 1), jax.lax.map(at_segment, (segments, log_mixture))
+    )
+
+
+def evaluate(density: Density, args: Sequence[Any], points: Any, *, name: str) -> Any:
+    """One of the graph's results, or the gradient, at each of (n, dim) points."""
+    if name == "gradient":
+        return jax.vmap(jax.grad(density.log_joint(args)))(points)
+    return jax.vmap(lambda point: density.graph.function(name)(point, *args)[0])(points)
+
+
+def summarise(density: Density, args: Sequence[Any], draws: Any) -> tuple[Any, Any, Any]:
+    """Rank-normalised R-hat, and bulk and tail ESS, of (chain, draw) values."""
+    return diagnostics.rhat(draws), diagnostics.ess_bulk(draws), diagnostics.ess_tail(draws)

@@ -1,0 +1,170 @@
+"""The one place that compiles kernels, and maps their lanes on to threads or ``vmap``."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from jaxbf._model import Cells
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The work of one lane: ``fn(density, args, *lane_inputs, **options)``.
+
+    Attributes
+    ----------
+    width
+        Lanes in one call of the compiled program. More than one go under ``vmap``.
+    quick
+        Compile quickly rather than well, for a program that runs only briefly.
+    """
+
+    fn: Callable[..., Any]
+    options: tuple[tuple[str, Any], ...] = ()
+    width: int = 1
+    quick: bool = False
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A device and a mapping. Arrays go in and come out as NumPy.
+
+    Attributes
+    ----------
+    vectorized
+        Whether cells and chains go under ``vmap``. Otherwise each is a call of its own, which
+        on a CPU is faster: no chain waits for another's tree, and threads fill every core.
+    """
+
+    device: Any
+    vectorized: bool
+    threads: ThreadPoolExecutor
+
+    @property
+    def accelerated(self) -> bool:
+        return self.device.platform != "cpu"
+
+    def each(self, fn: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Apply a function on all cores."""
+        items = list(items)
+        if len(items) == 1:
+            return [fn(items[0])]
+        return list(self.threads.map(jax.enable_x64(True)(fn), items))
+
+    def prepare(self, kernel: Kernel, cells: Cells, lanes: Any) -> Future:
+        """Start compiling in the background, unless that has been done for these shapes."""
+        cells = _canonical(kernel, cells)
+        shapes = self._shapes(kernel, cells, lanes)
+        key = (kernel, self.device, cells.varying if kernel.width > 1 else None)
+        key += (tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)),)
+        programs = cells.density.programs
+        if key not in programs or programs[key].cancelled():
+            lowered = self.trace(kernel, cells, lanes).lower()
+            options = (
+                {"xla_backend_optimization_level": 0}
+                if kernel.quick and not self.accelerated
+                else {}
+            )
+            programs[key] = self.threads.submit(lowered.compile, options)
+        return programs[key]
+
+    def trace(self, kernel: Kernel, cells: Cells, lanes: Any) -> Any:
+        """The kernel's program, traced and ready to lower for any platform."""
+        cells = _canonical(kernel, cells)
+
+        def lane_fn(args: tuple, lane: Any) -> Any:
+            return kernel.fn(cells.density, args, *lane, **dict(kernel.options))
+
+        axes = tuple(0 if at in cells.varying else None for at in range(len(cells.args)))
+        program = jax.vmap(lane_fn, in_axes=(axes, 0)) if kernel.width > 1 else lane_fn
+        return jax.jit(program).trace(*self._shapes(kernel, cells, lanes))
+
+    def run(
+        self, kernel: Kernel, cells: Cells, lanes: Any, select: Callable[[Any], Any] = lambda x: x
+    ) -> Any:
+        """Run a kernel with one lane for each cell.
+
+        Parameters
+        ----------
+        lanes
+            The kernel's other inputs: a tuple of pytrees, with the lane as the leading axis.
+        select
+            Picks the outputs that are worth fetching from the device.
+        """
+        program = self.prepare(kernel, cells, lanes).result()
+        cells = _canonical(kernel, cells)
+        shared = {at: arg for at, arg in enumerate(cells.args) if at not in cells.varying}
+        if cells.size > kernel.width:
+            shared = jax.device_put(shared, self.device)
+        leaves, structure = jax.tree.flatten(lanes)
+        shapes, result_structure = jax.tree.flatten(select(program.out_info))
+        skip = int(kernel.width > 1)
+        results = [np.empty((cells.size, *leaf.shape[skip:]), leaf.dtype) for leaf in shapes]
+
+        def call(start: int) -> None:
+            stop = min(start + kernel.width, cells.size)
+            rows: Any = slice(start, stop) if skip else start
+            if stop - start < kernel.width:
+                rows = np.minimum(np.arange(start, start + kernel.width), stop - 1)
+            args = tuple(
+                shared[at] if at in shared else arg[rows] for at, arg in enumerate(cells.args)
+            )
+            outputs = program(args, structure.unflatten([leaf[rows] for leaf in leaves]))
+            for result, output in zip(results, jax.tree.leaves(select(outputs)), strict=True):
+                result[start:stop] = np.asarray(output)[: stop - start] if skip else output
+
+        self.each(call, range(0, cells.size, kernel.width))
+        return result_structure.unflatten(results)
+
+    def _shapes(self, kernel: Kernel, cells: Cells, lanes: Any) -> tuple[tuple, Any]:
+        sharding = jax.sharding.SingleDeviceSharding(self.device)
+        lead = (kernel.width,) if kernel.width > 1 else ()
+
+        def shape(array: np.ndarray, per_lane: bool = True) -> Any:
+            extent = (*lead, *array.shape[1:]) if per_lane else array.shape
+            return jax.ShapeDtypeStruct(extent, array.dtype, sharding=sharding)
+
+        args = tuple(shape(arg, at in cells.varying) for at, arg in enumerate(cells.args))
+        return args, jax.tree.map(shape, lanes)
+
+
+def _canonical(kernel: Kernel, cells: Cells) -> Cells:
+    """Give every lane its own scalars, so that one program serves whichever of them vary."""
+    scalars = {at for at, arg in enumerate(cells.args) if arg.ndim == 0 and kernel.width > 1}
+    args = tuple(
+        np.broadcast_to(arg, cells.size) if at in scalars else arg
+        for at, arg in enumerate(cells.args)
+    )
+    return replace(cells, args=args, varying=cells.varying | scalars)
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@contextmanager
+def open_engine(chain_method: str | None = None) -> Iterator[Engine]:
+    """The scope of one public call: float64, JAX's default device, and a thread for each core."""
+    device = jax.config.jax_default_device or jax.devices()[0]
+    device = jax.devices(device)[0] if isinstance(device, str) else device
+    vectorized = chain_method == "vectorized" if chain_method else device.platform != "cpu"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = ThreadPoolExecutor(cores, thread_name_prefix="jaxbf")
+    try:
+        # The threads already fill the cores, and those of BLAS would spin against them.
+        with jax.enable_x64(True), _blas().limit(limits=1, user_api="blas"):
+            yield Engine(device, vectorized, threads)
+    finally:
+        threads.shutdown(cancel_futures=True)

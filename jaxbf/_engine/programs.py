@@ -1,0 +1,146 @@
+"""The compiled programs, each with the shapes that suit it on the device at hand.
+
+Shapes depend on the model and never on the number of draws, so running longer compiles nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbf import core
+from jaxbf._engine import kernels
+from jaxbf._engine.kernels import SEGMENT
+from jaxbf._engine.mapping import Engine, Kernel
+from jaxbf._model import Cells, Density
+from jaxbf._model.density import JOINT
+
+BUNDLE = 8
+"""Segments in one lane of the programs that evaluate draws."""
+
+NUM_PROPOSALS = 4
+
+
+def _fit(budget: int, size: int, most: int) -> int:
+    """The largest power of two, up to ``most``, of which so many of ``size`` fit the budget."""
+    return min(1 << (max(budget // max(size, 1), 1).bit_length() - 1), most)
+
+
+def _footprint(density: Density) -> int:
+    return max(density.graph.work(JOINT, after=[0])[1], density.dim)
+
+
+@dataclass(frozen=True)
+class Programs:
+    """Makes each program's `Kernel` for an engine.
+
+    Attributes
+    ----------
+    many
+        Whether the job has lanes enough to fill an accelerator.
+    """
+
+    engine: Engine
+    many: bool = False
+
+    def _width(self, size: int, few: int, many: int) -> int:
+        if not self.engine.vectorized:
+            return 1
+        if not self.engine.accelerated:
+            return max(_fit(2**20, size, 16), 2)
+        return max(_fit(2**27, size, many if self.many else few), 2)
+
+    def _batch(self, size: int, most: int) -> int:
+        """Points under one inner ``vmap``: on a CPU, as many as stay in the cache."""
+        return _fit(2**22 if self.engine.accelerated else 2**15, size, most)
+
+    def inspect(self, density: Density) -> Kernel:
+        width = _fit(2**23 if self.engine.accelerated else 2**16, _footprint(density), 1024)
+        return Kernel(kernels.inspect, width=max(width, 2), quick=True)
+
+    def climb(self, density: Density) -> Kernel:
+        width = self._width(_footprint(density) + 16 * density.dim, 512, 8192)
+        return Kernel(kernels.climb, width=width, quick=density.graph.work(JOINT, [0])[0] < 2**16)
+
+    def advance(self, density: Density, max_tree_depth: int) -> Kernel:
+        width = self._width(_footprint(density) + SEGMENT * density.dim, 512, 8192)
+        return Kernel(kernels.advance, (("max_tree_depth", max_tree_depth),), width)
+
+    def bridge(self, density: Density, warp: bool) -> Kernel:
+        size = _footprint(density)
+        batch = self._batch(size, BUNDLE * SEGMENT)
+        points = 2 * (1 + NUM_PROPOSALS) * BUNDLE * SEGMENT
+        options = (("num_proposals", NUM_PROPOSALS), ("warp", warp), ("batch_size", batch))
+        return Kernel(
+            kernels.bridge, options, self._width(batch * size + points * density.dim, 32, 128)
+        )
+
+    def weigh(self, cells: Cells) -> tuple[Kernel, int]:
+        """The kernel, and the cells that it takes at once."""
+        work, largest = cells.density.graph.work(JOINT, after=[at + 1 for at in cells.varying])
+        total = cells.density.graph.work(JOINT, after=[0])[0]
+        # Enough cells to spread the cost of what they share, such as an unchanged likelihood.
+        chunk = max(_fit(2**14 + total // 2, work, 1024), 4)
+        if self.engine.accelerated:
+            chunk = max(_fit(2**16, largest, 4096), 4)
+        size = max(chunk * largest, _footprint(cells.density))
+        batch = self._batch(size, SEGMENT)
+        options = (("columns", cells.varying), ("batch_size", batch))
+        return Kernel(kernels.weigh, options, self._width(batch * size, 64, 64)), chunk
+
+    def weigh_cells(
+        self, cells: Cells, segments: np.ndarray, log_mixture: np.ndarray, raw: bool = False
+    ) -> Any:
+        """Evaluate every cell at (segment, draw, dim) draws.
+
+        Returns the weights and whether they were finite, each (cell, segment); or with ``raw``
+        the log densities, (cell, segment, draw).
+        """
+        kernel, chunk = self.weigh(cells)
+        step = min(chunk, kernels.MAX_RAW_CELLS) if raw else chunk
+        lanes = (bundle(segments), bundle(log_mixture))
+        select: Callable[[Any], Any] = (lambda out: out[2]) if raw else (lambda out: out[:2])
+
+        def tidy(array: np.ndarray) -> np.ndarray:
+            by_cell = array.swapaxes(0, 1)[:step]
+            return by_cell.reshape(step, -1, *array.shape[3:])[:, : len(segments)]
+
+        pieces = []
+        for start in range(0, cells.size, step):
+            batch = spread_over(cells, start, chunk, len(lanes[0]))
+            pieces.append(jax.tree.map(tidy, self.engine.run(kernel, batch, lanes, select)))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: cells.size], *pieces)
+
+    def evaluate(self, cell: Cells, points: np.ndarray, name: str) -> Any:
+        """A result of one cell's graph, or its ``"gradient"``, at each of (n, dim) points."""
+        batch = self._batch(cell.density.graph.work(cell.density.graph.shapes, [0])[1], 1024)
+        lanes = bundle(points, batch)
+        kernel = Kernel(kernels.evaluate, (("name", name),))
+        results = self.engine.run(kernel, cell.take(np.zeros(len(lanes), int)), (lanes,))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(points)], results)
+
+    def summarise(self, cell: Cells, draws: np.ndarray) -> tuple[np.ndarray, ...]:
+        """R-hat, bulk ESS and tail ESS of (quantity, chain, draw) values."""
+        kernel = Kernel(kernels.summarise, width=self._width(draws[0].size, 256, 256))
+        return self.engine.run(kernel, cell.take(np.zeros(len(draws), int)), (draws,))
+
+
+def spread_over(cells: Cells, start: int, chunk: int, num_lanes: int) -> Cells:
+    """A chunk of cells as the arguments that all lanes of `kernels.weigh` share."""
+    rows = np.minimum(np.arange(start, start + chunk), cells.size - 1)
+    return replace(cells.take(rows), varying=frozenset(), size=num_lanes)
+
+
+def bundle(rows: np.ndarray, size: int = BUNDLE) -> np.ndarray:
+    """Group rows into lanes of ``size``, filling the last with copies of the last row."""
+    if missing := -len(rows) % size:
+        rows = np.concatenate([rows, np.repeat(rows[-1:], missing, axis=0)])
+    return rows.reshape(-1, size, *rows.shape[1:])
+
+
+def blank_gaussian(count: int, dim: int, rank: int) -> core.Gaussian:
+    """``count`` standard normal distributions."""
+    zeros = np.zeros((count, dim))
+    return core.Gaussian(zeros, zeros + 1, np.zeros((count, dim, rank)), np.ones((count, rank)))

@@ -1,0 +1,1 @@
+"""The verbs on one or a few models, and the machinery that a sweep shares with them."""

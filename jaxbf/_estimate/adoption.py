@@ -1,0 +1,123 @@
+"""Take in draws that were sampled elsewhere, and make sure that they are this model's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbf import core
+from jaxbf._checks import scatter
+from jaxbf._errors import ModelError
+from jaxbf._estimate.job import Job
+from jaxbf._model import Cells, Part
+from jaxbf._model.density import JOINT, trace_inverse
+
+_MIN_DRAWS = 100
+_MAX_SCORE = 7.0
+
+
+def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Unconstrained (chain, draw, dim) positions, and (chain, draw) divergences."""
+    density, (draws, diverging) = part.cells.density, _unpack(source)
+    shape = _common_shape(part, draws)
+    if shape[1] < 4 or np.prod(shape) < max(_MIN_DRAWS, density.dim):
+        raise ModelError(
+            f"Too few draws: {shape[0]} chains of {shape[1]}, for {density.dim} parameters. Give at "
+            f"least {max(_MIN_DRAWS, density.dim)} in all, or let jaxbf.fit sample the model."
+        )
+    columns = [np.array(draws[b.name], float).reshape(np.prod(shape), -1) for b in density.blocks]
+    (inverse, args), _ = part.model.traced(
+        lambda call, args: trace_inverse(call, args, density.blocks)
+    )
+    positions = job.programs.evaluate(Cells(inverse, tuple(args)), np.hstack(columns), "position")
+    # Draws made in float32 can sit exactly on a bound.
+    positions = np.where(np.isinf(positions), np.sign(positions) * 17, positions)
+    if not np.isfinite(positions).all():
+        site = density.coordinate_name(int(np.argmin(np.isfinite(positions).all(axis=0))))
+        raise ModelError(
+            f"Some draws of {site!r} are NaN, or outside the support of its prior. Give this "
+            "model's draws, on the scale of its sample statements."
+        )
+    _require_posterior(job, part, positions.reshape(*shape, -1))
+    diverging = (
+        np.zeros(shape, bool) if diverging is None else np.array(diverging, bool).reshape(shape)
+    )
+    return positions.reshape(*shape, -1), diverging
+
+
+def log_joint(job: Job, cell: Cells, points: np.ndarray) -> np.ndarray:
+    """One cell's log density at (n, dim) points."""
+    return sum(job.programs.evaluate(cell, points, name) for name in JOINT)
+
+
+def _unpack(source: Any) -> tuple[Mapping[str, Any], Any]:
+    if hasattr(source, "get_samples"):
+        if source.last_state is None:
+            raise ModelError("This MCMC object has no draws yet. Call its run method first.")
+        extra = source.get_extra_fields(group_by_chain=True)
+        return source.get_samples(group_by_chain=True), extra.get("diverging")
+    if hasattr(source, "posterior"):
+        statistics = getattr(source, "sample_stats", {})
+        draws = {
+            k: v.transpose("chain", "draw", ...) for k, v in source.posterior.data_vars.items()
+        }
+        return draws, statistics["diverging"] if "diverging" in statistics else None
+    if isinstance(source, Mapping):
+        return source, None
+    raise TypeError(
+        f"Cannot take draws from {type(source).__name__}. Give a NumPyro MCMC object, ArviZ data, "
+        "or a dictionary of (chain, draw, ...) arrays."
+    )
+
+
+def _common_shape(part: Part, draws: Mapping[str, Any]) -> tuple[int, ...]:
+    shape: tuple[int, ...] = ()
+    for name in part.model.fixed:
+        if name in draws and np.ptp(np.asarray(draws[name]), axis=(0, 1)).any():
+            raise ModelError(
+                f"The draws vary {name!r}, which {part.model.name} fixes. Give the null's own draws."
+            )
+    for block in part.cells.density.blocks:
+        if block.name not in draws:
+            raise ModelError(
+                f"The draws lack the site {block.name!r}. They have: {', '.join(map(repr, draws))}."
+            )
+        found = np.shape(draws[block.name])
+        shape = shape or found[:2]
+        if len(found) < 2 or found != (*shape, *block.constrained_shape):
+            wanted = ", ".join(["chain", "draw", *map(str, block.constrained_shape)])
+            raise ModelError(
+                f"The draws of {block.name!r} have shape {found}, but need ({wanted}). From "
+                "NumPyro, pass the MCMC object, or get_samples(group_by_chain=True)."
+            )
+    return shape
+
+
+def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> None:
+    """Stein's identities: under the posterior, E[gradient] = 0 and E[offset * gradient] = -1."""
+    cell, dim = part.cells, positions.shape[-1]
+    flat = positions.reshape(-1, dim)
+    impossible = ~np.isfinite(log_joint(job, cell, flat))
+    if impossible.any():
+        raise ModelError(
+            f"{part.model.name} gives zero density to {impossible.sum():,} of the draws, so they "
+            "are from another model or other data. Check the inputs, or use jaxbf.fit."
+        )
+    # The identities fail where the density drops to zero at a wall.
+    noise, _ = scatter(np.random.default_rng(0), 512, dim, widen=False)
+    if not np.isfinite(
+        log_joint(job, cell, flat[np.arange(512) % len(flat)] + noise * flat.std(axis=0))
+    ).all():
+        return
+    gradients = job.programs.evaluate(cell, flat, "gradient").reshape(positions.shape)
+    for terms in (gradients, (positions - flat.mean(axis=0)) * gradients + 1):
+        terms = terms.transpose(2, 0, 1)
+        errors = np.sqrt([core.variance_of_sum(term) for term in terms])
+        scores = np.abs(terms.sum(axis=(1, 2))) / (errors + 1e-300)
+        if scores.max() > _MAX_SCORE:
+            site = cell.density.coordinate_name(int(scores.argmax()))
+            raise ModelError(
+                f"The draws of {site!r} are not from the posterior of {part.model.name}: its "
+                f"gradients there are off by {min(scores.max(), 9999):.0f} standard errors. Check that the "
+                "priors and data are those that were sampled, or use jaxbf.fit."
+            )

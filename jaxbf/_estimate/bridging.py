@@ -1,0 +1,217 @@
+"""Bring anchors to the draws that they want: sample, bridge, and repair what can be repaired.
+
+The first draws are cross-fitted. Later ones meet a proposal fitted to earlier ones, so each
+segment is bridged once, as it arrives, and need not be stored.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxbf import core
+from jaxbf._checks import judge
+from jaxbf._engine import BUNDLE, SEGMENT, blank_gaussian, bundle
+from jaxbf._estimate import chains as sampling
+from jaxbf._estimate.anchor import Anchor, Tally
+from jaxbf._estimate.job import Job
+from jaxbf._model import Cells
+from jaxbf._settings import Bridge
+from jaxbf.core._bridge import NUM_FOLDS, training_fold
+from jaxbf.core._gaussian import proposal_rank
+
+Item = TypeVar("Item")
+
+PILOT_DRAWS = 2048
+MAX_TRAINING_DRAWS = 8192
+_MAX_REPAIRS = 3
+
+
+def grouped(items: Iterable[Item], key_fn: Callable[[Item], Any]) -> Iterator[list[Item]]:
+    """The items in lists that share a key."""
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key_fn(item), []).append(item)
+    yield from groups.values()
+
+
+def settings_of(job: Job) -> Bridge:
+    return job.method or Bridge()
+
+
+def prepare_bridge(job: Job, cell: Cells) -> None:
+    """Start compiling the bridge."""
+    dim = cell.density.dim
+    lanes = np.zeros((1, 2), np.uint32), blank_gaussian(1, dim, proposal_rank(dim))
+    kernel = job.programs.bridge(cell.density, settings_of(job).warp)
+    job.engine.prepare(kernel, cell, (*lanes, np.zeros((1, BUNDLE, SEGMENT, dim))))
+
+
+def settle(job: Job, anchors: Sequence[Anchor]) -> None:
+    """Sample until each anchor has the draws that it wants and passes its checks, or gives up."""
+    while busy := [anchor for anchor in anchors if _outstanding(job, anchor)]:
+        job.plan(sum(_outstanding(job, anchor) for anchor in busy))
+        for group in grouped(busy, lambda anchor: anchor.chains.cell.density):
+            _sample(job, group)
+        busy = [anchor for anchor in busy if anchor.num_draws]
+        job.engine.each(Anchor.assess, busy)
+        for anchor in busy:
+            _repair(anchor)
+
+
+def _pilot_segments(job: Job) -> int:
+    """Segments of each chain in the first instalment."""
+    draws = max(job.sampler.num_samples or 0, PILOT_DRAWS / job.num_chains, 2 * SEGMENT)
+    return math.ceil(draws / SEGMENT)
+
+
+def _outstanding(job: Job, anchor: Anchor) -> int:
+    if anchor.num_draws or anchor.given_up:
+        return max(anchor.wanted - anchor.num_draws, 0) if anchor.can_grow else 0
+    return job.num_chains * (_pilot_segments(job) * SEGMENT + sampling.DEFAULT_WARMUP)
+
+
+def _sample(job: Job, group: list[Anchor]) -> None:
+    adopting = [anchor for anchor in group if anchor.adopted is not None]
+    for anchor in adopting:
+        _adopt(job, anchor)
+    group = [anchor for anchor in group if anchor not in adopting or not anchor.num_draws]
+    if unplaced := [anchor.chains for anchor in group if anchor.chains.state is None]:
+        sampling.start(job, unplaced)
+    for anchor in group:
+        if anchor.chains.state is None:
+            anchor.given_up, anchor.problems = True, judge({"starts": 0})
+    group = [anchor for anchor in group if not anchor.given_up]
+    for alike in grouped((a for a in group if not a.tuned), lambda anchor: anchor.num_repairs):
+        sampling.warm_up(job, [anchor.chains for anchor in alike], 1 + alike[0].num_repairs)
+        for anchor in alike:
+            anchor.tuned = True
+    if fresh := [anchor for anchor in group if not anchor.num_draws]:
+        _pilot(job, fresh)
+    while group := [anchor for anchor in group if _outstanding(job, anchor)]:
+        _extend(job, group)
+
+
+def _segments(array: np.ndarray) -> np.ndarray:
+    return array.reshape(len(array), -1, SEGMENT, array.shape[-1])
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, array.shape[-1])
+
+
+def _pilot(job: Job, group: list[Anchor]) -> None:
+    batch = sampling.advance(job, [a.chains for a in group], _pilot_segments(job) * SEGMENT)
+    items = list(zip(group, batch, strict=True))
+    job.engine.each(lambda item: item[0].record(_segments(item[1].position), item[1]), items)
+    _cross_fit(job, [(a, _segments(d.position), _segments(d.gradient)) for a, d in items])
+
+
+def _adopt(job: Job, anchor: Anchor) -> None:
+    """Take in a fit's draws, cut into as many blocks as there are chains to continue them."""
+    assert anchor.adopted is not None
+    flat, anchor.adopted = _rows(anchor.adopted), None
+    ends = (np.arange(1, job.num_chains + 1) * len(flat)) // job.num_chains - 1
+    anchor.chains.place(sampling.climb_from(job, [anchor.chains], flat[ends], 1)[0])
+    length = len(flat) // job.num_chains // SEGMENT * SEGMENT
+    if length >= 2 * SEGMENT and length * job.num_chains >= PILOT_DRAWS / 2:
+        segments = _segments(flat[ends[:, None] + 1 - length + np.arange(length)])
+        gradients = job.programs.evaluate(anchor.chains.cell, _rows(segments), "gradient")
+        anchor.record(segments)
+        _cross_fit(job, [(anchor, segments, gradients.reshape(segments.shape))])
+
+
+def _fit_proposal(pieces: Sequence[tuple[np.ndarray, np.ndarray]]) -> core.Gaussian:
+    stride = math.ceil(sum(len(_rows(draws)) for draws, _ in pieces) / MAX_TRAINING_DRAWS / 1.5)
+    draws, gradients = (
+        np.concatenate([_rows(piece)[::stride] for piece in column])
+        for column in zip(*pieces, strict=True)
+    )
+    return core.fit_gaussian(draws, gradients)
+
+
+def _cross_fit(job: Job, items: list[tuple[Anchor, np.ndarray, np.ndarray]]) -> None:
+    tasks, trainings = [], []
+    for anchor, segments, gradients in items:
+        folds, slopes = (
+            np.array_split(x.reshape(-1, *x.shape[2:]), NUM_FOLDS) for x in (segments, gradients)
+        )
+        warm = [(draws.position, draws.gradient) for draws in anchor.chains.recent]
+        anchor.tally.training, anchor.chains.recent = [*warm, (segments, gradients)], []
+        for fold in range(NUM_FOLDS):
+            tasks.append((anchor, folds[fold]))
+            trainings.append([*warm, (folds[training_fold(fold)], slopes[training_fold(fold)])])
+    log_ratios = _bridge(job, tasks, job.engine.each(_fit_proposal, trainings))
+    for index, (anchor, segments, _) in enumerate(items):
+        joined = np.concatenate(log_ratios[NUM_FOLDS * index : NUM_FOLDS * (index + 1)])
+        anchor.tally.log_ratios.append(joined.reshape(*segments.shape[:3], -1))
+
+
+def _extend(job: Job, group: list[Anchor]) -> None:
+    def refit(tally: Tally) -> None:
+        tally.proposal, tally.fitted_at = _fit_proposal(tally.training), tally.num_draws
+        if tally.num_draws >= MAX_TRAINING_DRAWS / 2:
+            tally.training = []
+
+    tallies = [anchor.tally for anchor in group]
+    job.engine.each(refit, [t for t in tallies if t.training and t.num_draws >= 2 * t.fitted_at])
+    # A few segments at a time keep the cores busy, and memory flat.
+    step = math.ceil(4 * BUNDLE / job.num_chains / len(group))
+    step = min(step, min(math.ceil(_outstanding(job, a) / job.num_chains / SEGMENT) for a in group))
+    learning = any(tally.training for tally in tallies)
+    batch = sampling.advance(job, [a.chains for a in group], step * SEGMENT, gradients=learning)
+    items = list(zip(group, batch, strict=True))
+    job.engine.each(lambda item: item[0].record(_segments(item[1].position), item[1]), items)
+    tasks = [
+        (anchor, draws.position.reshape(-1, SEGMENT, draws.position.shape[-1]))
+        for anchor, draws in items
+    ]
+    log_ratios = _bridge(job, tasks, [tally.proposal for tally in tallies])
+    for tally, draws, ratios in zip(tallies, batch, log_ratios, strict=True):
+        tally.log_ratios.append(ratios.reshape(job.num_chains, step, SEGMENT, -1))
+        if tally.training:
+            tally.training.append((draws.position, draws.gradient))
+
+
+def _bridge(
+    job: Job, tasks: Sequence[tuple[Anchor, np.ndarray]], proposals: Sequence[Any]
+) -> list[np.ndarray]:
+    """The log ratios of each task's (segment, draw, dim) draws under its proposal."""
+    bundles = [bundle(segments) for _, segments in tasks]
+    counts = [len(lanes) for lanes in bundles]
+    group = [anchor.chains for anchor, _ in tasks]
+    lanes = (
+        np.concatenate([chains.keys(count) for chains, count in zip(group, counts, strict=True)]),
+        jax.tree.map(lambda *x: np.repeat(np.stack(x), counts, axis=0), *proposals),
+        np.concatenate(bundles),
+    )
+    cells = sampling.lanes_of(group, counts)
+    results = job.engine.run(
+        job.programs.bridge(cells.density, settings_of(job).warp), cells, lanes
+    )
+    pieces = np.split(results, np.cumsum(counts)[:-1])
+    return [
+        piece.reshape(-1, *piece.shape[2:])[: len(segments)]
+        for piece, (_, segments) in zip(pieces, tasks, strict=True)
+    ]
+
+
+def _repair(anchor: Anchor) -> None:
+    """Answer an anchor's problems with smaller steps, a longer warm-up or more draws."""
+    codes = {problem.code for problem in anchor.problems}
+    if not codes or not anchor.can_grow:
+        return
+    stuck = anchor.diagnostics["rhat"] > 1.2 and anchor.num_repairs == 0
+    if ("divergent" in codes or stuck) and anchor.num_repairs < _MAX_REPAIRS:
+        if "divergent" in codes:
+            anchor.chains.target_accept_prob = 1 - (1 - anchor.chains.target_accept_prob) / 3
+        anchor.tally, anchor.tuned, anchor.wanted = Tally(), False, 0
+        anchor.num_repairs += 1
+    elif codes & {"divergent", "non_finite"} or (
+        anchor.diagnostics["rhat"] > 1.2 and anchor.num_draws >= 4 * PILOT_DRAWS
+    ):
+        anchor.given_up = True
+    else:
+        anchor.want(2 * anchor.num_draws)

@@ -1,0 +1,219 @@
+"""Posterior draws that know their model."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxbf import core
+from jaxbf._checks import judge, validate, warn_of
+from jaxbf._engine import Programs, open_engine
+from jaxbf._errors import ModelError
+from jaxbf._estimate import adoption
+from jaxbf._estimate import chains as sampling
+from jaxbf._estimate.job import Job, open_job
+from jaxbf._model import Cells, Model, Part, trace_models
+from jaxbf._settings import NUTS
+from jaxbf.results._display import Printable, Report
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_DEFAULT_SAMPLES = 1000
+_ROWS_SHOWN = 20
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit(Printable):
+    """Draws from a model's posterior. Every verb takes a fit in place of its model.
+
+    Attributes
+    ----------
+    draws
+        For each latent or deterministic site, a (chain, draw, ...) array.
+    diverging : (chain, draw)
+    positions : (chain, draw, dim)
+        The same draws, flat and unconstrained, as `jaxbf.core` takes them.
+    seed
+        ``None`` for adopted draws.
+    """
+
+    model: Model
+    draws: Mapping[str, np.ndarray]
+    diverging: np.ndarray
+    positions: np.ndarray
+    seed: int | None
+    diagnostics: Mapping[str, Any]
+    problems: tuple[str, ...]
+    _cell: Cells
+
+    @property
+    def reliable(self) -> bool:
+        """Whether R-hat, the effective sample size and the divergences all pass."""
+        return not self.problems
+
+    @classmethod
+    def from_draws(cls, model: Model, draws: Any) -> "Fit":
+        """Adopt draws that were sampled elsewhere.
+
+        Parameters
+        ----------
+        draws
+            A NumPyro ``MCMC`` object that has run, ArviZ data with a posterior group, or a
+            dictionary with a (chain, draw, ...) array for each latent site.
+
+        Raises
+        ------
+        ModelError
+            If a site is missing or misshapen, or the draws are not from this model's posterior.
+        """
+        with open_job(sampler=None, seed=0, progress=False) as job:
+            part = _trace(job, model)
+            positions, diverging = adoption.adopt(job, part, draws)
+            result = _assemble(job, part, positions, diverging, None)
+        warn_of(result.problems)
+        return result
+
+    def positions_for(self, job: Job, part: Part) -> np.ndarray:
+        """Internal: the draws, for a fresh trace of the model."""
+        if part.cells.density.blocks != self._cell.density.blocks:
+            raise ModelError(
+                f"The sites of {self.model.name} have changed since it was fitted. Fit it again."
+            )
+        # What the model closes over may have changed in the meantime.
+        if not part.cells.same_as(self._cell):
+            points = self.positions[:, -1]
+            now, then = (adoption.log_joint(job, cell, points) for cell in (part.cells, self._cell))
+            if not np.allclose(now - then, now[0] - then[0], atol=1e-6):
+                raise ModelError(
+                    f"The data or priors of {self.model.name} have changed since it was fitted. Fit it again."
+                )
+        return self.positions
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each scalar: moments, quantiles, rank-normalised R-hat, ESS, divergences."""
+        return self._summary.copy()
+
+    @functools.cached_property
+    def _summary(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        names = [
+            f"{site}[{','.join(map(str, index))}]" if index else site
+            for site, array in self.draws.items()
+            for index in np.ndindex(array.shape[2:])
+        ]
+        columns = [array.reshape(*array.shape[:2], -1) for array in self.draws.values()]
+        values = np.concatenate(columns, axis=-1, dtype=float).transpose(2, 0, 1).copy()
+        with open_engine() as engine:
+            rhat, bulk, tail = Programs(engine).summarise(self._cell, values)
+        flat = values.reshape(len(values), -1)
+        quantiles = np.quantile(flat, [0.025, 0.5, 0.975], axis=1)
+        table = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
+        table |= dict(zip(("2.5%", "50%", "97.5%"), quantiles, strict=True))
+        varies = np.where(np.ptp(flat, axis=1) > 0, 1, np.nan)
+        table |= {"r_hat": rhat * varies, "ess_bulk": bulk * varies, "ess_tail": tail * varies}
+        return pd.DataFrame(table | {"divergences": int(self.diverging.sum())}, index=names)
+
+    def to_arviz(self) -> Any:
+        """The draws as ArviZ data: ``InferenceData`` in ArviZ 0, a ``DataTree`` from ArviZ 1."""
+        try:
+            import arviz
+        except ImportError:
+            raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
+        groups = {"posterior": dict(self.draws), "sample_stats": {"diverging": self.diverging}}
+        return (
+            arviz.from_dict(**groups)
+            if arviz.__version__.startswith("0.")
+            else arviz.from_dict(groups)
+        )
+
+    def _report(self) -> Report:
+        num_chains, num_draws = self.diverging.shape
+        table = self._summary.drop(columns="divergences").head(_ROWS_SHOWN)
+        formats = dict.fromkeys(table.columns, "{:.3g}") | {"r_hat": "{:.3f}"}
+        formats |= dict.fromkeys(["ess_bulk", "ess_tail"], "{:.0f}")
+        table = table.apply(lambda column: column.map(formats[column.name].format))
+        seed = "adopted" if self.seed is None else f"seed {self.seed}"
+        shown = f", of which {_ROWS_SHOWN} are shown" if len(self._summary) > _ROWS_SHOWN else ""
+        facts = [
+            ("draws", f"{num_chains} chains of {num_draws:,}, {seed}"),
+            ("quantities", f"{len(self._summary):,}{shown}"),
+            ("divergences", f"{self.diverging.sum():,}"),
+            ("verdict", "NOT RELIABLE" if self.problems else "reliable"),
+        ]
+        return Report(
+            f"Posterior of {self.model.name}", facts, self.problems, table.reset_index(names="")
+        )
+
+
+def fit(
+    model: Model, *, sampler: NUTS | None = None, seed: int | None = None, progress: bool = True
+) -> Fit:
+    """Sample a model's posterior by NUTS, over many chains from dispersed starts.
+
+    Parameters
+    ----------
+    sampler
+        By default 8 chains (64 on an accelerator) of 1,000 draws each.
+    seed
+        By default a fresh one, which the result records.
+    progress
+        Whether long work shows a progress bar, in a terminal or a notebook.
+    """
+    with open_job(sampler=sampler, seed=seed, progress=progress) as job:
+        part = _trace(job, model)
+        num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
+        job.plan(job.num_chains * (sampling.DEFAULT_WARMUP + num_samples))
+        # A stream that no estimator uses, so that draws added later are not these over again.
+        chains = sampling.Chains(part.cells, job.stream(2**32), job.sampler.target_accept_prob)
+        sampling.prepare_sampling(job, part.cells)
+        sampling.start(job, [chains])
+        if chains.state is None:
+            raise ModelError(f"{model.name}: {judge({'starts': 0})[0].text}")
+        sampling.warm_up(job, [chains])
+        (draws,) = sampling.advance(job, [chains], num_samples, gradients=False)
+        result = _assemble(job, part, draws.position, draws.diverging, job.seed)
+    warn_of(result.problems)
+    return result
+
+
+def _trace(job: Job, model: Any) -> Part:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"Expected a Model, but got {type(model).__name__}. Use jaxbf.Model(fn, ...)."
+        )
+    ((part,),) = trace_models([model], {}, 1)
+    if part.cells.density.dim == 0:
+        raise ModelError(
+            f"{model.name} has no free parameter, so there is nothing to sample. "
+            "marginal_likelihood gives its likelihood exactly."
+        )
+    validate(job.programs, part)
+    return part
+
+
+def _assemble(
+    job: Job, part: Part, positions: np.ndarray, diverging: np.ndarray, seed: int | None
+) -> Fit:
+    density, shape = part.cells.density, positions.shape[:2]
+    values = job.programs.evaluate(part.cells, positions.reshape(-1, density.dim), "values")
+    order = [block.name for block in density.blocks]
+    draws = {
+        name: jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), values[name])
+        for name in dict.fromkeys([*order, *values])
+    }
+    scores = core.bounded_scores(positions, positions.mean(axis=(0, 1)), positions.std(axis=(0, 1)))
+    length = max(shape[1] // 64, 1)
+    stretches = scores[:, shape[1] % length :].reshape(shape[0], -1, length, density.dim)
+    moments = (np.mean(stretches**power, axis=2).transpose(2, 0, 1) for power in (1, 2))
+    diagnostics = {"num_draws": math.prod(shape), "divergent": float(diverging.mean())}
+    diagnostics |= sampling.convergence(density, *moments)
+    problems = tuple(problem.text for problem in judge(diagnostics))
+    for array in (positions, diverging, *jax.tree.leaves(draws)):
+        array.flags.writeable = False
+    return Fit(part.model, draws, diverging, positions, seed, diagnostics, problems, part.cells)

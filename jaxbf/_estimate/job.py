@@ -1,0 +1,89 @@
+"""What one public call carries around: its engine, settings, seed and progress bar."""
+
+import math
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxbf._engine import Engine, Programs, open_engine
+from jaxbf._settings import NUTS, Bridge
+
+_FEW_TARGETS = 32
+
+
+@dataclass
+class Job:
+    """One public call."""
+
+    programs: Programs
+    sampler: NUTS
+    method: Bridge | None
+    precision: float
+    seed: int
+    bar: tqdm
+
+    @property
+    def engine(self) -> Engine:
+        return self.programs.engine
+
+    @property
+    def num_chains(self) -> int:
+        idle = self.engine.accelerated and not self.programs.many
+        return self.sampler.num_chains or (64 if idle else 8)
+
+    def expect_targets(self, count: int) -> None:
+        """Choose batch shapes for this many posteriors at once."""
+        self.programs = Programs(self.engine, many=count > _FEW_TARGETS)
+
+    def stream(self, *identity: int) -> np.random.Generator:
+        """Random numbers that depend on the seed and on what is computed, and on nothing else."""
+        return np.random.default_rng([self.seed, *identity])
+
+    def plan(self, num_draws: int) -> None:
+        """Tell the progress bar how many draws are still to come, as far as is known."""
+        self.bar.total = self.bar.n + num_draws
+
+    def report(self, num_draws: int) -> None:
+        self.bar.total = max(self.bar.total or 0, self.bar.n + num_draws)
+        self.bar.update(num_draws)
+
+
+@contextmanager
+def open_job(
+    *, sampler: Any, seed: Any, progress: bool, method: Any = None, precision: Any = 0.02
+) -> Iterator[Job]:
+    """Check the options of a public call, and open its engine."""
+    if not isinstance(sampler, NUTS | None):
+        raise TypeError(f"sampler={sampler!r}: give settings such as jaxbf.NUTS(num_chains=4).")
+    if not isinstance(method, Bridge | None):
+        raise TypeError(f"method={method!r}: give settings such as jaxbf.Bridge().")
+    if not isinstance(precision, Real) or not 0 < float(precision) < math.inf:
+        raise ValueError(
+            f"precision={precision!r}: give the standard error to reach on the log scale, a "
+            "positive number such as 0.02."
+        )
+    if isinstance(seed, float) and seed.is_integer():
+        seed = int(seed)
+    if seed is not None and (not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63):
+        raise ValueError(f"seed={seed!r}: give a whole number from 0, or None for a fresh one.")
+    seed = secrets.randbelow(2**31) if seed is None else int(seed)
+    sampler = sampler or NUTS()
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    bar = tqdm(
+        desc="Sampling",
+        unit=" draws",
+        unit_scale=True,
+        delay=2,
+        leave=False,
+        disable=not (progress and watched),
+        total=0,
+    )
+    with open_engine(sampler.chain_method) as engine, bar:
+        yield Job(Programs(engine), sampler, method, float(precision), seed, bar)

@@ -1,0 +1,124 @@
+"""The pooled draws of some anchors, and what they say of any cell."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbf import core
+from jaxbf._checks import judge
+from jaxbf._engine import SEGMENT, bundle, spread_over
+from jaxbf._estimate.anchor import Anchor
+from jaxbf._estimate.job import Job
+from jaxbf._model import Cells
+
+_MIN_EFFICIENCY = 0.3
+_MAX_PARETO_K = 0.5
+
+
+class PooledCells(NamedTuple):
+    """Estimates from the pool, each field with the cell as its leading axis.
+
+    Attributes
+    ----------
+    parts : (cell, anchor)
+        The variance that each anchor's draws contribute.
+    own_variance
+        The variance of the reweighting alone.
+    covered
+        Whether the weights are even enough to be trusted.
+    tension
+        The contradiction among the anchors that the cell relies on, or 0 if there is none.
+    """
+
+    log_ml: np.ndarray
+    variance: np.ndarray
+    parts: np.ndarray
+    own_variance: np.ndarray
+    ess: np.ndarray
+    pareto_k: np.ndarray
+    covered: np.ndarray
+    tension: np.ndarray
+
+
+def prepare_reweighting(job: Job, cells: Cells) -> None:
+    """Start compiling the program that reweights these cells."""
+    kernel, chunk = job.programs.weigh(cells)
+    lanes = bundle(np.zeros((1, SEGMENT, cells.density.dim))), bundle(np.zeros((1, SEGMENT)))
+    job.engine.prepare(kernel, spread_over(cells, 0, chunk, 1), lanes)
+
+
+class Mixture:
+    """Sound anchors, with their constants reconciled.
+
+    Attributes
+    ----------
+    has_walls
+        Whether some cell has zero density at a pooled draw. Then supports differ, a cell may
+        reach where no anchor goes, and no weight would show it: nothing is reweighted.
+    """
+
+    def __init__(self, job: Job, targets: Cells, anchors: Mapping[int, Anchor]) -> None:
+        self._job, self._targets = job, targets
+        self.cells, self.anchors = np.array(list(anchors)), list(anchors.values())
+        kept = [np.concatenate(anchor.tally.kept, axis=1) for anchor in self.anchors]
+        self._segments = np.concatenate([draws.reshape(-1, *draws.shape[2:]) for draws in kept])
+        counts = np.array([draws.shape[0] * draws.shape[1] for draws in kept])
+        self._num_draws = counts * SEGMENT
+        self._membership = np.repeat(np.eye(len(kept)), counts, axis=0)
+
+        # One more column for each anchor holds the error of the draws that were not kept.
+        pooled = [
+            a.influence[:, : d.shape[1]].ravel() for a, d in zip(self.anchors, kept, strict=True)
+        ]
+        influence = self._membership.T * np.concatenate(pooled)
+        rest = [anchor.variance for anchor in self.anchors] - np.sum(influence**2, axis=1)
+        influence = np.hstack([influence, np.diag(np.sqrt(np.maximum(rest, 0)))])
+        self._owner = np.vstack([self._membership, np.eye(len(kept))])
+
+        blank = np.zeros(self._segments.shape[:2])
+        log_densities = job.programs.weigh_cells(
+            targets.take(self.cells), self._segments, blank, raw=True
+        )
+        self.has_walls = not np.isfinite(log_densities).all()
+        log_densities[~np.isfinite(log_densities)] = -np.inf
+        log_ml = np.array([anchor.log_ml for anchor in self.anchors])
+        log_mixture = core.mixture_log_density(log_densities, log_ml, self._num_draws)
+        own = self._combine(core.sum_segments(log_densities - log_mixture))
+        self._log_ml, self._influence, tension = core.reconcile_anchors(log_ml, influence, own)
+        self._tension = np.array([value if judge({"tension": value}) else 0 for value in tension])
+        self._log_mixture = core.mixture_log_density(log_densities, self._log_ml, self._num_draws)
+
+    def _combine(self, weights: core.SegmentWeights) -> core.Reweighted:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            result = core.reweight(weights, self._membership)
+        return result._replace(influence=np.pad(result.influence, ((0, 0), (0, len(self.cells)))))
+
+    def reweight(self, cells: np.ndarray) -> PooledCells:
+        """Estimates for the given cells. Anchors among them get their reconciled constants."""
+        weights, finite = self._job.programs.weigh_cells(
+            self._targets.take(cells), self._segments, self._log_mixture
+        )
+        self.has_walls |= not finite.all()
+        result = self._combine(weights)
+        log_ml, own, share = result.log_ml, result.influence, result.share
+        covered = (result.ess >= _MIN_EFFICIENCY * share @ self._num_draws) & (
+            result.pareto_k <= _MAX_PARETO_K
+        )
+        covered &= not self.has_walls
+        rows, anchors = np.nonzero(cells[:, None] == self.cells)
+        log_ml[rows], own[rows], share[rows], covered[rows] = self._log_ml[anchors], 0, 0, True
+        share[rows, anchors] = 1
+        parts = (own + share @ self._influence) ** 2 @ self._owner
+        tension = np.max((share > 0.05) * self._tension, axis=1)
+        own_variance = np.sum(own**2, axis=1)
+        return PooledCells(
+            log_ml,
+            parts.sum(axis=1),
+            parts,
+            own_variance,
+            result.ess,
+            result.pareto_k,
+            covered,
+            tension,
+        )

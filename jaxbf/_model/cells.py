@@ -1,0 +1,198 @@
+"""Batches of targets that share one density, and how a grid over models becomes them."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from jaxbf._model import sites
+from jaxbf._model.density import JOINT, Density, trace_density
+from jaxbf._model.inputs import is_number
+from jaxbf._model.model import Model, brief
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """A density with the arguments of ``size`` targets.
+
+    The arguments whose positions are in ``varying`` have a leading axis of that size.
+    """
+
+    density: Density
+    args: tuple[np.ndarray, ...]
+    varying: frozenset[int] = frozenset()
+    size: int = 1
+
+    def take(self, rows: Any) -> Self:
+        """The cells at the given rows."""
+        args = tuple(arg[rows] if at in self.varying else arg for at, arg in enumerate(self.args))
+        return replace(self, args=args, size=len(rows))
+
+    def row(self, index: int) -> tuple[np.ndarray, ...]:
+        """The arguments of one cell."""
+        return tuple(
+            arg[index, ...] if at in self.varying else arg for at, arg in enumerate(self.args)
+        )
+
+    def digest(self, index: int) -> int:
+        """A number that identifies a cell by its values, wherever it stands in a batch."""
+        small = [np.asarray(arg, float).ravel()[:64] for arg in self.row(index)]
+        return int.from_bytes(hashlib.blake2b(b"".join(map(bytes, small)), digest_size=8).digest())
+
+    def same_as(self, other: Self) -> bool:
+        """Whether two batches are the same targets."""
+        return self.density is other.density and all(map(_equal, self.args, other.args))
+
+    @classmethod
+    def stack(cls, batches: Sequence[Self]) -> Self:
+        """Join batches of one cell each, which share a density."""
+        args, varying = [], set()
+        for at, column in enumerate(zip(*(batch.row(0) for batch in batches), strict=True)):
+            if all(_equal(arg, column[0]) for arg in column):
+                args.append(column[0])
+            else:
+                args.append(np.stack(column))
+                varying.add(at)
+        return cls(batches[0].density, tuple(args), frozenset(varying), len(batches))
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The distinct targets of one model over those rows of a grid that share a structure.
+
+    Attributes
+    ----------
+    rows
+        Rows of the grid.
+    cell_of_row
+        For each of them, its index in ``cells``.
+    settings
+        For each grid key that changes the density, its value in each cell.
+    static
+        The values of the grid keys that could not be traced.
+    """
+
+    model: Model
+    cells: Cells
+    rows: np.ndarray
+    cell_of_row: np.ndarray
+    settings: dict[str, np.ndarray]
+    static: dict[str, Any]
+
+    def describe(self, cell: int) -> str:
+        """The model and a cell's grid values, for a message."""
+        values = self.static | {key: column[cell] for key, column in self.settings.items()}
+        where = ", ".join(f"{key}={brief(value)}" for key, value in values.items())
+        return f"{self.model.name} at {where}" if where else self.model.name
+
+
+def trace_models(
+    models: Sequence[Model], columns: Mapping[str, np.ndarray], num_rows: int, share: bool = True
+) -> list[list[Part]]:
+    """Trace each model over a table of inputs. Call it with float64 enabled.
+
+    Parameters
+    ----------
+    columns
+        For each grid key, its value in every row. A key reaches the models that have that input.
+    share
+        Let a model and its nested null trace to one density, so that they compile once.
+    """
+    return [
+        list(
+            _split(
+                model,
+                {key: column for key, column in columns.items() if key in model.inputs},
+                np.arange(num_rows),
+                {},
+                [other for other in models if other.fn is model.fn and share],
+            )
+        )
+        for model in models
+    ]
+
+
+def _split(
+    model: Model,
+    columns: dict[str, np.ndarray],
+    rows: np.ndarray,
+    static: dict[str, Any],
+    relatives: list[Model],
+) -> Iterator[Part]:
+    untraced = [key for key, column in columns.items() if not is_number(column)]
+    if not untraced:
+        first = model.with_inputs(**{key: column[0] for key, column in columns.items()})
+        switchable = _switchable(first, relatives)
+        (density, args, flags), slots = first.traced(
+            lambda call, args: trace_density(call, args, switchable), columns
+        )
+        untraced = [key for key in columns if key not in slots]
+    if untraced:
+        key = untraced[0]
+        codes = _factorise(columns[key])
+        for code in range(codes.max() + 1):
+            chosen = np.flatnonzero(codes == code)
+            value = columns[key][chosen[0]]
+            rest = {other: column[chosen] for other, column in columns.items() if other != key}
+            yield from _split(
+                model.with_inputs(**{key: value}),
+                rest,
+                rows[chosen],
+                static | {key: value},
+                relatives,
+            )
+        return
+
+    # The graph's first input is the position.
+    live = density.graph.inputs_reaching(JOINT, {at + 1: on for at, on in flags.items()})
+    active = {key: column for key, column in columns.items() if slots[key] + 1 in live}
+    cell_of_row = np.zeros(len(rows), int)
+    for column in active.values():
+        cell_of_row = _factorise(cell_of_row * len(rows) + _factorise(column))
+    distinct = np.unique(cell_of_row, return_index=True)[1]
+    settings = {key: column[distinct] for key, column in active.items()}
+    for key, column in settings.items():
+        args[slots[key]] = column.astype(args[slots[key]].dtype)
+    for key in columns.keys() - active.keys():
+        # The value is unused, and should not colour the cell's digest either.
+        args[slots[key]] = np.ones_like(args[slots[key]])
+    cells = Cells(density, tuple(args), frozenset(slots[key] for key in active), len(distinct))
+    yield Part(model, cells, rows, cell_of_row, settings, static)
+
+
+def _switchable(model: Model, relatives: Sequence[Model]) -> frozenset[str]:
+    """The sites that some relatives fix and others do not, if carrying them along is cheap."""
+    fixed_sets = [set(relative.fixed) for relative in relatives] or [set()]
+    disputed = set.union(*fixed_sets) - set.intersection(*fixed_sets)
+    if not disputed:
+        return frozenset()
+
+    def choose(found: dict[str, sites.Site], _: Any) -> frozenset[str]:
+        sizes = {
+            name: math.prod(np.shape(site["value"]))
+            for name, site in found.items()
+            if site["free"] or name in disputed
+        }
+        idle = sum(sizes.get(name, 0) for name in disputed)
+        simple = all(name in found and sites.can_switch(found[name]) for name in disputed)
+        cheap = idle < sum(sizes.values()) and idle <= max(4, sum(sizes.values()) // 10)
+        return frozenset(disputed if simple and cheap else ())
+
+    return model.read_sites(choose)
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return first is second or np.array_equal(first, second, equal_nan=True)
+
+
+def _factorise(column: np.ndarray) -> np.ndarray:
+    if column.dtype != object:
+        return np.unique(column, axis=0 if column.ndim > 1 else None, return_inverse=True)[
+            1
+        ].ravel()
+    seen: dict[Any, int] = {}
+    keys = (value if isinstance(value, str | float | int) else (id(value),) for value in column)
+    return np.array([seen.setdefault(key, len(seen)) for key in keys])

@@ -1,0 +1,178 @@
+"""A traced function with its constants as arguments: comparable, prunable, free of NumPyro.
+
+Models are traced afresh on every call, so that an answer always follows the data, whatever the
+model closes over. Compiled programs are found again by the graph's fingerprint.
+"""
+
+import gc
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxbf._errors import ModelError
+
+_DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
+_born_narrow: set[bytes] = set()
+
+
+class Graph:
+    """A function of flat arguments, with a dictionary of pytrees as its result."""
+
+    def __init__(self, closed: Any, result_shapes: dict[str, Any]) -> None:
+        jaxpr = closed.jaxpr
+        self.inputs = [*jaxpr.invars, *jaxpr.constvars]
+        self.equations = list(jaxpr.eqns)
+        self.shapes = result_shapes
+        self._outputs = jax.tree.unflatten(jax.tree.structure(result_shapes), jaxpr.outvars)
+        self._debug_info = jaxpr.debug_info.with_unknown_names()
+        self._functions: dict[tuple[str, ...], Callable[..., Any]] = {}
+        self.fingerprint = _fingerprint(self.inputs, self.equations, jaxpr.outvars)
+
+    def function(self, *names: str) -> Callable[..., Any]:
+        """The function that computes the named results alone, as a tuple."""
+        if names not in self._functions:
+            outputs, structure = jax.tree.flatten(tuple(self._outputs[name] for name in names))
+            equations, _ = self._ancestry(outputs, {})
+            effects = frozenset(effect for equation in equations for effect in equation.effects)
+            jaxpr = core.Jaxpr([], self.inputs, outputs, equations, effects, self._debug_info)
+            flat_fn = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
+            self._functions[names] = lambda *args: jax.tree.unflatten(structure, flat_fn(*args))
+        return self._functions[names]
+
+    def inputs_reaching(self, names: Iterable[str], switches: Mapping[int, bool]) -> set[int]:
+        """Positions of the inputs that the named results depend on, given boolean inputs."""
+        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        _, live = self._ancestry(outputs, {self.inputs[at]: on for at, on in switches.items()})
+        return {position for position, variable in enumerate(self.inputs) if variable in live}
+
+    def work(self, names: Iterable[str], after: Iterable[int]) -> tuple[int, int]:
+        """The total and the largest size of the values that depend on the given inputs."""
+        equations, _ = self._ancestry(jax.tree.leaves([self._outputs[n] for n in names]), {})
+        touched = {self.inputs[position] for position in after}
+        sizes = [1]
+        for equation in equations:
+            if touched.intersection(_variables(equation.invars)):
+                touched.update(equation.outvars)
+                sizes += _sizes(equation)
+        return sum(sizes), max(sizes)
+
+    def add_index_checks(self) -> list[tuple[int, ...]]:
+        """Add the result ``"indices"``: the indices of every plain ``array[index]``.
+
+        JAX clamps an index that is out of range. Returns the largest that each may be.
+        """
+        indices, limits = [], []
+        for equation in self.equations:
+            mode = equation.params.get("mode")
+            if equation.primitive.name == "gather" and mode.name == "PROMISE_IN_BOUNDS":
+                shape, sizes = equation.invars[0].aval.shape, equation.params["slice_sizes"]
+                axes = equation.params["dimension_numbers"].start_index_map
+                indices.append(equation.invars[1])
+                limits.append(tuple(shape[axis] - sizes[axis] for axis in axes))
+        self._outputs["indices"] = indices
+        return limits
+
+    def _ancestry(self, outputs: list[Any], switches: Mapping[Any, bool]) -> tuple[list, set]:
+        live, kept = set(_variables(outputs)), []
+        for equation in reversed(self.equations):
+            if live.intersection(equation.outvars):
+                sources = equation.invars
+                if equation.primitive.name == "select_n":
+                    for switch in switches.keys() & _variables(sources[:1]):
+                        sources = [sources[1 + switches[switch]]]
+                live.update(_variables(sources))
+                kept.append(equation)
+        return kept[::-1], live
+
+
+def trace_graph(
+    fn: Callable[..., dict[str, Any]], args: Sequence[Any]
+) -> tuple[Graph, list[np.ndarray]]:
+    """Trace ``fn``. The graph takes ``args`` and then the constants, which are returned too."""
+
+    def attempt() -> tuple[Any, Any]:
+        # A new function each time, or JAX would return its own cached trace.
+        return jax.make_jaxpr(lambda *values: fn(*values), return_shape=True)(*args)
+
+    closed, shapes = attempt()
+    # JAX keeps the 32-bit copy that it made of a NumPy array for as long as any earlier trace
+    # is cached, and hands it out again under float64.
+    if not _narrow_constants(closed) <= _born_narrow or _mistyped(closed):
+        del closed
+        jax.clear_caches()
+        gc.collect()
+        closed, shapes = attempt()
+        _born_narrow.update(_narrow_constants(closed))
+        if _mistyped(closed):
+            raise ModelError(
+                "The model closes over a NumPy array of which JAX still holds a 32-bit copy. "
+                "Pass the array to the model as an argument instead."
+            )
+    return Graph(closed, shapes), [np.array(constant) for constant in closed.consts]
+
+
+def _narrow_constants(closed: Any) -> set[bytes]:
+    return {
+        hashlib.blake2b(constant.tobytes()).digest()
+        for constant in closed.consts
+        if isinstance(constant, np.ndarray) and constant.dtype == np.float32
+    }
+
+
+def _mistyped(closed: Any) -> bool:
+    if not any(isinstance(c, np.ndarray) and c.itemsize == 4 for c in closed.consts):
+        return False
+    try:
+        core.check_jaxpr(closed.jaxpr)
+    except (TypeError, core.JaxprTypeError):
+        return True
+    return False
+
+
+def _variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def _sizes(equation: Any) -> list[int]:
+    sizes = [math.prod(getattr(variable.aval, "shape", ())) for variable in equation.outvars]
+    repeats = equation.params.get("length", 1) if equation.primitive.name == "scan" else 1
+    for inner in core.jaxprs_in_params(equation.params):
+        sizes += [repeats * size for nested in inner.eqns for size in _sizes(nested)]
+    return sizes
+
+
+def _fingerprint(inputs: Sequence[Any], equations: Sequence[Any], outputs: Sequence[Any]) -> tuple:
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, numbers.setdefault(atom, len(numbers))
+
+    def describe(equation: Any) -> Hashable:
+        params = equation.params
+        if equation.primitive.name in _DERIVATIVE_RULES:
+            # The rules are new closures in every trace, and the primal decides the density.
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
+        return equation.primitive, atoms, tuple((k, _freeze(v)) for k, v in params.items())
+
+    return tuple(map(name, inputs)), tuple(map(describe, equations)), tuple(map(name, outputs))
+
+
+def _freeze(value: Any) -> Hashable:
+    if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+        jaxpr = getattr(value, "jaxpr", value)
+        inner = _fingerprint([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
+        return inner, _freeze(list(getattr(value, "consts", ())))
+    if isinstance(value, tuple | list):
+        return tuple(map(_freeze, value))
+    if isinstance(value, np.ndarray | jnp.ndarray):
+        return value.shape, np.asarray(value).tobytes()
+    return value if isinstance(value, Hashable) else object()

@@ -1,0 +1,251 @@
+"""A NumPyro function with its inputs."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from jaxbf._errors import ModelError, suggest
+from jaxbf._model import inputs as inputs_module
+from jaxbf._model.density import Call, find_sites
+from jaxbf._model.inputs import Role, is_number, tidy
+from jaxbf._model.validity import require_sites
+
+Result = TypeVar("Result")
+
+
+class Model:
+    """A NumPyro model with its inputs: data, prior parameters and anything else that it takes.
+
+    Every argument is bound to its name, defaulted ones too, and any of them can be a key of a
+    grid. Arrays are copied. A model never changes: its methods return new ones.
+
+    Parameters
+    ----------
+    fn
+        A NumPyro model function, unchanged.
+    *args, **kwargs
+        Its arguments.
+    """
+
+    def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        if not callable(fn):
+            raise ModelError(f"Model takes a NumPyro model function first, but got {fn!r}.")
+        self.fn = fn
+        self._signature = inspect.signature(fn)
+        self._base_name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
+        self._name: str | None = None
+        self._fixed: dict[str, np.ndarray] = {}
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ModelError(
+                f"The arguments do not fit {self._base_name}{self._signature}: {error}."
+            ) from None
+        bound.apply_defaults()
+        values = dict(bound.arguments)
+        for name, parameter in self._signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                values.update(values.pop(name))
+        self._inputs = {name: tidy(value) for name, value in values.items()}
+
+    @classmethod
+    def from_log_density(cls, fn: Callable[[Any], Any], initial_position: Any) -> "Model":
+        """A model whose marginal likelihood is the integral of ``exp(fn)`` over real space.
+
+        You vouch for the normalisation: ``fn`` must keep every constant and Jacobian.
+
+        Parameters
+        ----------
+        fn
+            A JAX function from a position to a scalar.
+        initial_position
+            A point where ``fn`` is finite: an array (the site ``"x"``), or a dictionary or other
+            pytree of arrays (a site for each). Chains start scattered around it.
+        """
+        leaves, structure = jax.tree.flatten_with_path(tidy(initial_position))
+        if not leaves or not all(is_number(leaf) and np.isfinite(leaf).all() for _, leaf in leaves):
+            raise ModelError(
+                f"initial_position must hold finite numbers, but is {initial_position!r}."
+            )
+        names = [
+            jax.tree_util.keystr(path, simple=True, separator=".") or "x" for path, _ in leaves
+        ]
+
+        def log_density() -> None:
+            values = [
+                numpyro.sample(name, _Flat(start.astype(float)))
+                for name, (_, start) in zip(names, leaves, strict=True)
+            ]
+            value = fn(jax.tree.unflatten(structure, values))
+            if jnp.size(value) != 1:
+                raise ModelError(
+                    f"The log density must be one number, but has shape {jnp.shape(value)}. Sum it."
+                )
+            numpyro.factor("log density", jnp.reshape(value, ()))
+
+        model = cls(log_density)
+        model._base_name = getattr(fn, "__name__", "log density").strip("<>")
+        return model
+
+    @property
+    def name(self) -> str:
+        """The name in printed results: the function's, with the sites that are fixed."""
+        held = ", ".join(f"{site}={brief(value)}" for site, value in self._fixed.items())
+        return self._name or (f"{self._base_name} ({held})" if held else self._base_name)
+
+    @property
+    def inputs(self) -> Mapping[str, Any]:
+        """The inputs by name."""
+        return MappingProxyType(self._inputs)
+
+    @property
+    def fixed(self) -> Mapping[str, np.ndarray]:
+        """The fixed sites and their values."""
+        return MappingProxyType(self._fixed)
+
+    def named(self, text: str) -> Self:
+        """The same model under another name in printed results."""
+        return self._replace(_name=str(text))
+
+    def with_inputs(self, /, **values: Any) -> Self:
+        """The same model with other values for some inputs."""
+        for name in values:
+            if name not in self._inputs:
+                raise ModelError(
+                    f"{self.name} has no input {name!r}. {suggest(name, self._inputs)}"
+                )
+        return self._replace(_inputs=self._inputs | {k: tidy(v) for k, v in values.items()})
+
+    def fix(self, /, **sites: Any) -> Self:
+        """The nested model in which these sites are constants, and their prior terms are gone.
+
+        Every other prior stays as it is. One number fixes all entries of a site.
+        """
+        values = {name: tidy(value) for name, value in sites.items()}
+        for name, value in values.items():
+            if not is_number(value) or not np.isfinite(value).all():
+                raise ModelError(f"fix({name}={sites[name]!r}): give finite numbers.")
+        fixed = self._fixed | {name: value.astype(float) for name, value in values.items()}
+        name = (
+            self._name
+            and f"{self._name} ({', '.join(f'{k}={brief(v)}' for k, v in values.items())})"
+        )
+        nested = self._replace(_fixed=fixed, _name=name)
+        with jax.enable_x64(True):
+            nested.read_sites(lambda found, fixed: require_sites(fixed, found))
+        return nested
+
+    def read_sites(self, read_fn: Callable[[dict, dict], Result]) -> Result:
+        """Internal: ``read_fn(sites, fixed)`` on an abstract run of the model."""
+        return self.traced(lambda call, args: find_sites(call, args, read_fn), purpose="sites")[0]
+
+    def traced(
+        self,
+        trace_fn: Callable[[Call, list[np.ndarray]], Result],
+        columns: Mapping[str, np.ndarray] = MappingProxyType({}),
+        purpose: str = "density",
+    ) -> tuple[Result, dict[str, int]]:
+        """Internal: ``trace_fn(call, args)`` with every input traced that can be.
+
+        ``columns`` are the values that some inputs will take. Also returns the position in
+        ``args`` of each input that is one traced array.
+        """
+        names, leaves, rebuild = inputs_module.flatten(self._inputs)
+        whole = [
+            inputs_module.is_whole(columns.get(n, x)) for n, x in zip(names, leaves, strict=True)
+        ]
+
+        def attempt(roles: tuple[Role, ...]) -> tuple[Result, dict[str, int]]:
+            values = list(map(inputs_module.cast, leaves, roles))
+            traced = [position for position, role in enumerate(roles) if role <= Role.INTEGER]
+
+            def call(args: Sequence[Any]) -> tuple[Callable[[], Any], dict[str, Any]]:
+                given = dict(zip(traced, args, strict=True))
+                arguments = rebuild([given.get(at, value) for at, value in enumerate(values)])
+                return lambda: self._call(arguments), {k: v.copy() for k, v in self._fixed.items()}
+
+            result = trace_fn(call, [values[position] for position in traced])
+            return result, {names[position]: slot for slot, position in enumerate(traced)}
+
+        identity = (getattr(self.fn, "__code__", id(self.fn)), tuple(names), purpose)
+        try:
+            return inputs_module.with_best_roles(attempt, leaves, whole, identity)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The model {self.name} cannot be run on its inputs. {type(error).__name__}: {error}"
+            ) from error
+
+    def _call(self, values: dict[str, Any]) -> Any:
+        values, positional = dict(values), []
+        parameters = self._signature.parameters.values()
+        spread = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+        for parameter in parameters:
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                positional.extend(values.pop(parameter.name))
+            elif parameter.kind is parameter.POSITIONAL_ONLY or (
+                spread and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+            ):
+                positional.append(values.pop(parameter.name))
+        return self.fn(*positional, **values)
+
+    def _replace(self, **fields: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
+
+    def __repr__(self) -> str:
+        inputs = "".join(f", {name}={brief(value)}" for name, value in self._inputs.items())
+        return f"Model({self.name}{inputs})"
+
+
+class _Flat(dist.Distribution):
+    """A flat density that says where to start, for a site whose density is given whole."""
+
+    support = dist.constraints.real
+    pytree_data_fields = ("loc", "scale")
+
+    def __init__(self, loc: np.ndarray) -> None:
+        self.loc, self.scale = loc, 1.5
+        super().__init__(batch_shape=loc.shape)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return jnp.zeros(jnp.shape(value))
+
+
+def brief(value: Any) -> str:
+    """A value in a few characters."""
+    if isinstance(value, float) or (is_number(value) and value.ndim == 0):
+        return f"{float(value):.6g}"
+    if is_number(value) and value.ndim == 1 and value.size <= 4:
+        return f"[{', '.join(f'{entry:.6g}' for entry in value)}]"
+    if isinstance(value, dist.Distribution):
+        arguments = ", ".join(brief(tidy(argument)) for argument in value.get_args().values())
+        return f"{type(value).__name__}({arguments})"
+    if getattr(value, "ndim", 0):
+        return f"<{' x '.join(map(str, value.shape))} values>"
+    text = repr(value.item() if isinstance(value, np.generic) else value)
+    return text if len(text) <= 40 else f"<{type(value).__name__}>"
+
+
+def describe_pair(first: Model, second: Model, varied: Iterable[str] = ()) -> tuple[str, str]:
+    """Names for two models that tell them apart, leaving out the inputs that a grid varies."""
+    if first.name != second.name:
+        return first.name, second.name
+    shared = [name for name in first.inputs if name in second.inputs and name not in set(varied)]
+    differing = [name for name in shared if brief(first.inputs[name]) != brief(second.inputs[name])]
+
+    def describe(model: Model, role: str) -> str:
+        details = ", ".join(f"{name}={brief(model.inputs[name])}" for name in differing)
+        return f"{model.name} ({details or role})"
+
+    return describe(first, "numerator"), describe(second, "denominator")

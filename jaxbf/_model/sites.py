@@ -1,0 +1,226 @@
+"""Run a NumPyro model at an unconstrained point, and read its sites."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from jaxbf._errors import ModelError
+
+Site: TypeAlias = dict[str, Any]
+
+
+class Switch(NamedTuple):
+    """A site that a traced flag turns into a constant, so that a null shares its model's program.
+
+    While it is on, the site's coordinates are unused and standard normal: they integrate to 1.
+    """
+
+    on: Any
+    value: Any
+
+
+def is_latent(site: Site) -> bool:
+    """Whether a site is a random variable that is not observed."""
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def is_factor(site: Site) -> bool:
+    """Whether a sample site comes from ``numpyro.factor``."""
+    return any(isinstance(layer, dist.Unit) for layer in layers(site["fn"]))
+
+
+def can_switch(site: Site) -> bool:
+    """Whether a `Switch` can fix a site: a continuous latent one, outside ``scan``."""
+    return (
+        is_latent(site) and not site["fn"].support.is_discrete and "_control_flow_done" not in site
+    )
+
+
+def layers(fn: Any) -> Iterator[Any]:
+    """A distribution and those that it is built from, outermost first."""
+    yield fn
+    fields = vars(fn)
+    for name in ("base_dist", "_component_distribution", "_mixing_distribution"):
+        if isinstance(fields.get(name), dist.Distribution):
+            yield from layers(fields[name])
+    for component in fields.get("_component_distributions") or ():
+        yield from layers(component)
+
+
+def innermost(fn: Any) -> Any:
+    """A distribution without the wrappers that only reshape or mask it."""
+    while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
+        fn = fn.base_dist
+    return fn
+
+
+def shape_of(site: Site) -> tuple[int, ...]:
+    """The shape of one value of a latent site."""
+    return (*site["kwargs"].get("sample_shape", ()), *site["fn"].shape())
+
+
+def transform_of(site: Site) -> Any:
+    """The bijection from real space on to a latent site's support."""
+    try:
+        return biject_to(site["fn"].support)
+    except NotImplementedError:
+        raise ModelError(
+            f"The site {site['name']!r} has the support {site['fn'].support}, which NumPyro cannot "
+            "map to real space. Reparameterise it; see numpyro.infer.reparam."
+        ) from None
+
+
+def this_step(site: Site, stacked: Any, step_ndim: int) -> Any:
+    """The part of an array that belongs to the current step, for a site inside ``scan``."""
+    index = site.get("infer", {}).get("_scan_current_index")
+    return stacked[index] if index is not None and jnp.ndim(stacked) > step_ndim else stacked
+
+
+def run_model(
+    call: Callable[[], Any],
+    fixed: Mapping[str, Any],
+    latent_fn: Callable[[Site], Any],
+) -> dict[str, Site]:
+    """Trace ``call()`` with constants at the fixed sites, and ``latent_fn`` at other latents."""
+
+    def value_of(site: Site) -> Any:
+        name = site.get("name")
+        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+            raise ModelError(
+                f"The plate {name!r} subsamples, and a marginal likelihood needs all the data. "
+                "Remove subsample_size."
+            )
+        if name in fixed and site["type"] in ("deterministic", "param"):
+            current = site["args"][0] if site["type"] == "param" else site["value"]
+            return fit_shape(name, fixed[name], jnp.shape(current))
+        if not is_latent(site) or site["value"] is not None:
+            return None
+        if name in fixed:
+            value = this_step(site, fixed[name], len(shape_of(site)))
+            value = fit_shape(name, value, shape_of(site))
+            return value.astype(int) if site["fn"].support.is_discrete else value
+        return latent_fn(site)
+
+    return handlers.trace(
+        _NoRandomness(handlers.substitute(call, substitute_fn=value_of))
+    ).get_trace()
+
+
+def fit_shape(name: Any, value: Any, shape: tuple[int, ...]) -> Any:
+    """A fixed value, broadcast to its site."""
+    try:
+        return jnp.broadcast_to(value, shape)
+    except ValueError:
+        raise ModelError(
+            f"The site {name!r} has shape {shape}, but is fixed to a value of shape "
+            f"{jnp.shape(value)}. Give one number, or an array of the site's shape."
+        ) from None
+
+
+def discover(call: Callable[[], Any], fixed: Mapping[str, Any]) -> dict[str, Site]:
+    """Trace the model at an arbitrary point, to learn its sites and their shapes.
+
+    Sites that a handler inside the model has given a value are marked as not ``"free"``.
+    """
+    free = set()
+
+    def anywhere(site: Site) -> Any:
+        free.add(site["name"])
+        discrete = site["fn"].support.is_discrete
+        return jnp.ones(shape_of(site), int if discrete else float)
+
+    trace = run_model(call, fixed, anywhere)
+    return {name: {**site, "free": name in free} for name, site in trace.items()}
+
+
+def constrain(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
+    """The value of a latent site at its unconstrained coordinates."""
+    transform, shape = transform_of(site), shape_of(site)
+    value = transform(this_step(site, unconstrained, len(transform.inverse_shape(shape))))
+    if switch is None:
+        return value
+    return jax.lax.select_n(switch.on, value, fit_shape(site["name"], switch.value, shape))
+
+
+def log_prior_of(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
+    """A latent site's log prior density over its unconstrained coordinates."""
+    transform, fn = transform_of(site), site["fn"]
+    value = transform(unconstrained)
+    if site["name"].endswith("_unobserved"):
+        # obs_mask pads the site with entries that nothing uses. Unmasked, they integrate to 1.
+        fn = next((x.base_dist for x in layers(fn) if isinstance(x, dist.MaskedDistribution)), fn)
+    log_prior = jnp.sum(fn.log_prob(value))
+    log_prior += jnp.sum(transform.log_abs_det_jacobian(unconstrained, value))
+    if switch is None:
+        return log_prior
+    idle = -0.5 * jnp.sum(unconstrained**2 + math.log(math.tau))
+    return jax.lax.select_n(switch.on, log_prior, idle)
+
+
+def log_likelihood_of(site: Site) -> Any:
+    """The log density of an observed site or a factor."""
+    # The support check sees the value before this cast, so 1.5 is not passed off as 1.
+    value = jnp.asarray(site["value"]).astype(int if site["fn"].support.is_discrete else float)
+    log_prob = site["fn"].log_prob(value)
+    return jnp.sum(log_prob if site["scale"] is None else site["scale"] * log_prob, dtype=float)
+
+
+def observed_mask(site: Site) -> Any:
+    """Which events of an observed site count."""
+    mask = True
+    for layer in layers(site["fn"]):
+        if isinstance(layer, dist.MaskedDistribution):
+            inner = jnp.broadcast_to(layer._mask, layer.batch_shape)
+            mask = mask & inner.reshape(inner.shape + (1,) * layer.event_dim)
+    return jnp.broadcast_to(mask, jnp.broadcast_shapes(jnp.shape(mask), jnp.shape(site["value"])))
+
+
+def data_of(site: Site) -> tuple[Any, Any]:
+    """An observed site's values, and the trials that they count out of. Masked ones are NaN."""
+    if is_factor(site):
+        return [], []
+    mask = observed_mask(site)
+    values = jnp.where(mask, jnp.asarray(site["value"], float), jnp.nan)
+    if not isinstance(
+        fn := innermost(site["fn"]), dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial
+    ):
+        return values, []
+    return values, jnp.where(mask, fn.total_count, jnp.nan)
+
+
+def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Roughly where a site's prior lies, as an unconstrained centre and spread.
+
+    This stands in for prior draws, whose samplers would double the time spent compiling.
+    """
+    fn, support = innermost(site["fn"]), site["fn"].support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    centre, spread = 0.0, 1.5
+    try:
+        if support is constraints.real and hasattr(fn, "loc") and hasattr(fn, "scale"):
+            centre, spread = fn.loc, fn.scale
+        elif support is constraints.real:
+            centre, spread = fn.mean, jnp.sqrt(fn.variance)
+        elif support in (constraints.positive, constraints.nonnegative):
+            centre, spread = jnp.log(fn.scale if isinstance(fn, dist.HalfCauchy) else fn.mean), 1.0
+        centre, spread = jnp.broadcast_to(centre, shape), jnp.broadcast_to(spread, shape)
+    except (NotImplementedError, ValueError):
+        centre, spread = jnp.zeros(shape), jnp.full(shape, 1.5)
+    return centre.astype(float), spread.astype(float)
+
+
+class _NoRandomness(handlers.Messenger):
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "prng_key" and msg["value"] is None:
+            raise ModelError(
+                "The model calls numpyro.prng_key(), so its density is random. Draw that "
+                "quantity with numpyro.sample, or compute it outside and pass it in."
+            )

@@ -1,0 +1,5 @@
+"""Estimates over grids of inputs."""
+
+from jaxbf._sweep.sensitivity import sensitivity
+
+__all__ = ["sensitivity"]

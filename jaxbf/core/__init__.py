@@ -1,0 +1,49 @@
+"""The estimators as pure functions: arrays in, named tuples out.
+
+Everything here runs under ``jax.jit`` and ``jax.vmap``, in the precision of its arguments, and
+judges nothing: trouble comes back as data. Densities are over unconstrained real vectors.
+"""
+
+from jaxbf.core._bridge import BridgeEstimate, bridge_log_ratios, bridge_sampling, solve_bridge
+from jaxbf.core._climb import Summit, climb
+from jaxbf.core._gaussian import Gaussian, fit_gaussian
+from jaxbf.core._nuts import Chain, Draws, Tuning, advance_chain
+from jaxbf.core._pooling import (
+    Reweighted,
+    SegmentWeights,
+    mixture_log_density,
+    reconcile_anchors,
+    reweight,
+    sum_segments,
+)
+from jaxbf.core._variance import (
+    bounded_scores,
+    jackknife_variance,
+    segment_convergence,
+    variance_of_sum,
+)
+
+__all__ = [
+    "BridgeEstimate",
+    "Chain",
+    "Draws",
+    "Gaussian",
+    "Reweighted",
+    "SegmentWeights",
+    "Summit",
+    "Tuning",
+    "advance_chain",
+    "bounded_scores",
+    "bridge_log_ratios",
+    "bridge_sampling",
+    "climb",
+    "fit_gaussian",
+    "jackknife_variance",
+    "mixture_log_density",
+    "reconcile_anchors",
+    "reweight",
+    "segment_convergence",
+    "solve_bridge",
+    "sum_segments",
+    "variance_of_sum",
+]

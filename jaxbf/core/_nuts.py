@@ -1,0 +1,120 @@
+"""Advance one chain by BlackJAX's NUTS. Warm-up and sampling are the same program."""
+
+from typing import Any, NamedTuple
+
+import blackjax
+import jax
+import jax.numpy as jnp
+from blackjax.adaptation.step_size import dual_averaging_adaptation
+from blackjax.mcmc.hmc import HMCState
+from blackjax.mcmc.metrics import default_metric
+
+from jaxbf.core._gaussian import Gaussian
+from jaxbf.core._namespace import Array, LogDensityFn
+
+
+class Chain(NamedTuple):
+    """Where a chain stands: a (dim,) position, its log density and gradient, and a step size."""
+
+    position: Array
+    log_density: Array
+    gradient: Array
+    step_size: Array
+
+
+class Tuning(NamedTuple):
+    """How to advance a chain. Every field may be traced.
+
+    Attributes
+    ----------
+    num_draws
+        The number of transitions.
+    adapt
+        Whether to tune the step size on the way, by dual averaging.
+    target_accept_prob
+        What to tune it to.
+    max_length
+        Trajectories stop after about this many leapfrog steps. Early in warm-up, when the
+        metric is still wrong, long ones cost much and teach little.
+    """
+
+    num_draws: Array
+    adapt: Array
+    target_accept_prob: Array
+    max_length: Array
+
+
+class Draws(NamedTuple):
+    """Consecutive states of a chain, with the draw as the leading axis."""
+
+    position: Array
+    log_density: Array
+    gradient: Array
+    diverging: Array
+    num_steps: Array
+
+
+def advance_chain(
+    key: Array,
+    log_density_fn: LogDensityFn,
+    chain: Chain,
+    metric: Gaussian,
+    tuning: Tuning,
+    *,
+    capacity: int,
+    max_tree_depth: int = 10,
+) -> tuple[Chain, Draws]:
+    """Make ``tuning.num_draws`` NUTS transitions, at most ``capacity``.
+
+    The covariance of ``metric`` is the inverse mass matrix. The draws have ``capacity`` rows,
+    of which the first ``tuning.num_draws`` are meaningful.
+    """
+    kernel = blackjax.nuts.build_kernel()
+    start_tuner, update_tuner, final_step_size = dual_averaging_adaptation(
+        tuning.target_accept_prob, gamma=0.1
+    )
+    euclidean = default_metric(jnp.ones_like(chain.position))
+
+    def should_stop(left: Array, right: Array, total: Array, *_: Any) -> Array:
+        too_long = jnp.mean(total**2) > tuning.max_length**2
+        return euclidean.check_turning(left, right, total) | too_long
+
+    # Sampling whitened offsets applies the metric once a step; a mass matrix would also be
+    # applied in every energy and every U-turn check.
+    def whitened_fn(noise: Array) -> Array:
+        return log_density_fn(chain.position + metric.colour(noise))
+
+    unit_metric = euclidean._replace(check_turning=should_stop)
+    keys = jax.random.split(key, capacity)
+
+    def transition(index: Array, carry: tuple[Any, Any, Draws]) -> tuple[Any, Any, Draws]:
+        state, tuner, draws = carry
+        step_size = jnp.where(tuning.adapt, jnp.exp(tuner.log_step_size), chain.step_size)
+        state, info = kernel(
+            keys[index], state, whitened_fn, step_size, unit_metric, max_tree_depth
+        )
+        # A step into a region of zero density is a plain rejection, which biases nothing.
+        ends = info.trajectory_leftmost_state, info.trajectory_rightmost_state
+        hit_wall = jnp.isneginf(ends[0].logdensity) | jnp.isneginf(ends[1].logdensity)
+        row = Draws(*state, info.is_divergent & ~hit_wall, info.num_integration_steps)
+        draws = jax.tree.map(lambda rows, value: rows.at[index].set(value), draws, row)
+        return state, update_tuner(tuner, info.acceptance_rate), draws
+
+    whitened_gradient = metric.rotate(chain.gradient * metric.scale, 1)
+    state = HMCState(jnp.zeros_like(chain.position), chain.log_density, whitened_gradient)
+    log_step_size = jnp.log(chain.step_size)
+    tuner = start_tuner(chain.step_size)._replace(mu=log_step_size, log_step_size_avg=log_step_size)
+    empty = jax.tree.map(
+        lambda value: jnp.zeros((capacity, *jnp.shape(value)), jnp.result_type(value)),
+        Draws(*state, False, 0),
+    )
+    _, tuner, draws = jax.lax.fori_loop(0, tuning.num_draws, transition, (state, tuner, empty))
+    draws = draws._replace(
+        position=chain.position + metric.colour(draws.position),
+        gradient=metric.rotate(draws.gradient, -1) / metric.scale,
+    )
+    step_size = jnp.where(tuning.adapt, final_step_size(tuner), chain.step_size)
+    last = tuning.num_draws - 1
+    return Chain(
+        draws.position[last], draws.log_density[last], draws.gradient[last], step_size
+    ), draws

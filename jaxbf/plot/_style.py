@@ -1,0 +1,72 @@
+"""What all figures share: colours, the Bayes factor's axis, and text that stays text."""
+
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's palette, which survives colour blindness and grey print.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
+FLAG = "#D55E00"
+MAX_LOG_RATIO = 690.0
+
+
+def plain(text: Any, width: int = 60) -> str:
+    """Text that matplotlib will not read as mathematics, wrapped."""
+    return textwrap.fill(str(text), width).replace("$", r"\$")
+
+
+def new_axes(ax: "Axes | None") -> "Axes":
+    """The axes given, or new ones of a size for one column of text."""
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        _, ax = plt.subplots(figsize=(6.0, 4.0), dpi=150, layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def ratio_ticks(low: float, high: float) -> tuple[np.ndarray, list[str]]:
+    """Ticks between two log ratios, as logs, with labels such as 1/10, 1/3, 1, 3 and 10."""
+    first, last = math.floor(low / math.log(10)), math.ceil(high / math.log(10))
+    stride = math.ceil((last - first) / 8)
+    powers = range(first - first % stride, last + 1, stride)
+    marks = {power * math.log(10): _power_label(power) for power in powers}
+    if last - first <= 6 and max(-first, last) <= 5:
+        for power in range(5):
+            value = 3 * 10**power
+            marks |= {math.log(value): f"{value:,}", -math.log(value): f"1/{value:,}"}
+    ticks = sorted(tick for tick in marks if low <= tick <= high)
+    return np.array(ticks), [marks[tick] for tick in ticks]
+
+
+def _power_label(power: int) -> str:
+    if abs(power) > 4:
+        return f"$10^{{{power}}}$"
+    return f"{10**power:,}" if power >= 0 else f"1/{10**-power:,}"
+
+
+def is_geometric(values: np.ndarray) -> bool:
+    """Whether positive values are spread more evenly on a log scale than on a linear one."""
+    values = np.unique(values)
+    if len(values) < 3 or values[0] <= 0 or values[-1] < 8 * values[0]:
+        return False
+    linear, logarithmic = np.diff(values), np.diff(np.log(values))
+    return bool(logarithmic.std() / logarithmic.mean() < linear.std() / linear.mean())
+
+
+def use_log_scale(ax: "Axes", which: str, values: np.ndarray) -> None:
+    """Put an input's axis on a log scale, with plain numbers, if its values call for one."""
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    if is_geometric(values):
+        ax.set(**{f"{which}scale": "log"})
+        axis = getattr(ax, f"{which}axis")
+        if values.max() < 200 * values.min():
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())

@@ -1,0 +1,156 @@
+"""A marginal likelihood and a Bayes factor, each with its error and its verdict."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxbf.results._display import Printable, Report, exponential, with_error
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+_JEFFREYS = ((100, "decisive"), (32, "very strong"), (10, "strong"), (3, "substantial"))
+
+
+class Observations(NamedTuple):
+    """The data behind a likelihood: sorted values, sorted binomial trials, and factors' names."""
+
+    values: np.ndarray
+    trials: np.ndarray
+    factors: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Estimate(Printable):
+    """What every estimate carries.
+
+    Attributes
+    ----------
+    mcse
+        The Monte Carlo standard error, on the log scale.
+    problems
+        Reasons for doubt, each with what to do.
+    method, seed, diagnostics
+        How it was made, the seed that repeats it, and the numbers behind the verdict.
+    """
+
+    mcse: Any
+    problems: tuple[str, ...]
+    method: str
+    seed: int | None
+    diagnostics: Mapping[str, Any]
+
+    @property
+    def reliable(self) -> Any:
+        """Whether every diagnostic passed."""
+        return not self.problems
+
+    def _columns(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _provenance(self) -> dict[str, Any]:
+        return {"method": self.method} | ({} if self.seed is None else {"seed": self.seed})
+
+    def _closing_facts(self, verdict: str | None = None) -> list[tuple[str, str]]:
+        seed = "" if self.seed is None else f", seed {self.seed}"
+        verdict = verdict or ("NOT RELIABLE" if self.problems else "reliable")
+        return [("method", self.method + seed), ("verdict", verdict)]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table of one row."""
+        import pandas as pd
+
+        verdict = {
+            "mcse": self.mcse,
+            "reliable": self.reliable,
+            "problems": " ".join(self.problems),
+        }
+        return pd.DataFrame([self._columns() | verdict])
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The same as `to_frame`, as a data set without dimensions."""
+        return self.to_frame().to_xarray().isel(index=0, drop=True).assign_attrs(self._provenance())
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class MarginalLikelihood(Estimate):
+    """The log marginal likelihood ``log_ml`` of the model called ``name``."""
+
+    log_ml: float
+    name: str
+    observations: Observations
+
+    def _columns(self) -> dict[str, Any]:
+        return {"model": self.name, "log_ml": self.log_ml}
+
+    def _report(self) -> Report:
+        facts = [("log ML", with_error(self.log_ml, self.mcse)), *self._closing_facts()]
+        return Report(f"Marginal likelihood of {self.name}", facts, self.problems)
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class BayesFactor(Estimate):
+    """The log Bayes factor ``log_bf`` of the model ``numerator`` over the model ``denominator``."""
+
+    log_bf: float
+    numerator: str
+    denominator: str
+
+    @property
+    def bf(self) -> float:
+        """The Bayes factor. Above 1 it favours the numerator."""
+        return exp(self.log_bf)
+
+    @property
+    def label(self) -> str:
+        """Jeffreys' word for the evidence, for whichever model is favoured. A reading aid only."""
+        if math.isnan(self.log_bf):
+            return "undetermined"
+        words = (word for bound, word in _JEFFREYS if abs(self.log_bf) >= math.log(bound))
+        return next(words, "not worth more than a bare mention")
+
+    def posterior_odds(self, prior_odds: Any = 1.0) -> Any:
+        """The odds of the numerator over the denominator after the data."""
+        return exp(self._log_odds(prior_odds))
+
+    def posterior_probability(self, prior_odds: Any = 1.0) -> Any:
+        """The probability of the numerator after the data, if one of the two models is true."""
+        return exp(-np.logaddexp(0, -self._log_odds(prior_odds)))
+
+    def _log_odds(self, prior_odds: Any) -> Any:
+        odds = np.asarray(prior_odds)
+        if odds.dtype.kind not in "iuf" or not np.all((odds > 0) & np.isfinite(odds)):
+            raise ValueError(
+                f"prior_odds={prior_odds!r}: give a positive number, the prior probability of the "
+                "numerator over that of the denominator."
+            )
+        return self.log_bf + np.log(odds)
+
+    def _columns(self) -> dict[str, Any]:
+        names = {"numerator": self.numerator, "denominator": self.denominator}
+        return names | {"bf": self.bf, "log_bf": self.log_bf}
+
+    def _report(self) -> Report:
+        low, high = (exponential(self.log_bf + z * self.mcse) for z in (-1.96, 1.96))
+        interval = f"  (95% Monte Carlo interval {low} to {high})" if low != high else ""
+        favoured = self.numerator if self.log_bf >= 0 else self.denominator
+        facts = [
+            ("BF", exponential(self.log_bf) + interval),
+            ("log BF", with_error(self.log_bf, self.mcse)),
+            ("evidence", f"{self.label}, for {favoured}" if abs(self.log_bf) > 0 else self.label),
+            *self._closing_facts(),
+        ]
+        return Report(
+            f"Bayes factor of {self.numerator} over {self.denominator}", facts, self.problems
+        )
+
+
+def exp(log_values: Any) -> Any:
+    """The exponential, which overflows quietly to infinity."""
+    with np.errstate(over="ignore"):
+        values = np.exp(log_values)
+    return values if np.ndim(values) else float(values)

@@ -1,0 +1,124 @@
+"""Estimates over a grid of inputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxbf._model.model import brief
+from jaxbf.results._display import Report, decimals, exponential
+from jaxbf.results._estimates import Estimate, exp
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+RESERVED = ("bf", "log_bf", "log_ml", "mcse", "reliable", "problems", "point")
+_ROWS_SHOWN = 15
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Sensitivity(Estimate):
+    """Marginal likelihoods, and Bayes factors, over a grid.
+
+    Arrays have one axis for each grid key, in order, or a single axis for a table of points.
+
+    Attributes
+    ----------
+    grid
+        Each key's values: along its own axis, or with ``is_table`` at every point.
+    log_ml
+        The numerator's log marginal likelihood.
+    log_bf
+        The log Bayes factor of the numerator over the denominator, or ``None`` without one.
+    mcse
+        The error of ``log_bf`` if there is one, and otherwise of ``log_ml``. Cells that share
+        draws or a denominator share part of their error.
+    cell_problems
+        Each cell's problems as one string, which is empty where it is reliable.
+    """
+
+    grid: Mapping[str, np.ndarray]
+    is_table: bool
+    log_ml: np.ndarray
+    log_bf: np.ndarray | None
+    cell_problems: np.ndarray
+    numerator: str
+    denominator: str | None
+
+    @property
+    def reliable(self) -> np.ndarray:
+        """Whether each cell passed every diagnostic."""
+        return self.cell_problems == ""
+
+    @property
+    def bf(self) -> np.ndarray | None:
+        """The Bayes factors. Above 1 they favour the numerator."""
+        return None if self.log_bf is None else exp(self.log_bf)
+
+    def _columns(self) -> dict[str, Any]:
+        ratios = {} if self.log_bf is None else {"bf": self.bf, "log_bf": self.log_bf}
+        verdict = {"mcse": self.mcse, "reliable": self.reliable, "problems": self.cell_problems}
+        return ratios | {"log_ml": self.log_ml} | verdict
+
+    def _provenance(self) -> dict[str, Any]:
+        names = {"numerator": self.numerator, "denominator": self.denominator}
+        return {key: name for key, name in names.items() if name} | super()._provenance()
+
+    def _rows(self, rows: np.ndarray) -> "pd.DataFrame":
+        import pandas as pd
+
+        indices = np.unravel_index(rows, self.log_ml.shape)
+        keys = {
+            key: labels(values)[indices[0 if self.is_table else axis]]
+            for axis, (key, values) in enumerate(self.grid.items())
+        }
+        frame = pd.DataFrame(
+            keys | {name: array[indices] for name, array in self._columns().items()}
+        )
+        frame.attrs = self._provenance()
+        return frame
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each cell: the grid keys, the estimates, and the verdict."""
+        return self._rows(np.arange(self.log_ml.size))
+
+    def to_xarray(self) -> "xr.Dataset":
+        """A data set with a dimension for each grid key, or the dimension ``point`` for a table."""
+        import xarray as xr
+
+        dims = ("point",) if self.is_table else tuple(self.grid)
+        coords = {k: ("point" if self.is_table else k, labels(v)) for k, v in self.grid.items()}
+        variables = {name: (dims, array.copy()) for name, array in self._columns().items()}
+        return xr.Dataset(variables, coords, self._provenance())
+
+    def _report(self) -> Report:
+        size, flagged = self.log_ml.size, int((~self.reliable).sum())
+        rows = np.unique(np.linspace(0, size - 1, _ROWS_SHOWN).round().astype(int))
+        table = self._rows(rows).drop(columns="problems")
+        digits = decimals(float(np.max(self.mcse, where=np.isfinite(self.mcse), initial=0)))
+        for key in self.grid:
+            table[key] = [value if isinstance(value, str) else brief(value) for value in table[key]]
+        if self.log_bf is not None:
+            table["bf"] = table["log_bf"].map(exponential)
+        for name in table.columns.intersection(["log_bf", "log_ml", "mcse"]):
+            table[name] = [f"{value:.{digits}f}" for value in table[name]]
+        table["reliable"] = np.where(table["reliable"], "yes", "NO")
+
+        shown = f", of which {len(rows)} are shown" if len(rows) < size else ""
+        verdict = (
+            f"{flagged:,} of {size:,} cells NOT RELIABLE" if flagged else "every cell reliable"
+        )
+        facts = [("cells", f"{size:,}{shown}"), *self._closing_facts(verdict)]
+        title = f"Marginal likelihood of {self.numerator}"
+        if self.denominator is not None:
+            title = f"Bayes factor of {self.numerator} over {self.denominator}"
+        return Report(f"{title}, by {', '.join(self.grid)}", facts, self.problems, table)
+
+
+def labels(values: np.ndarray) -> np.ndarray:
+    """A grid key's values as one entry each: numbers and strings as they are, others as text."""
+    if values.ndim == 1 and (values.dtype != object or all(isinstance(v, str) for v in values)):
+        return values
+    return np.array([v if isinstance(v, str) else brief(v) for v in values], dtype=object)
