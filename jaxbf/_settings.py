@@ -27,7 +27,7 @@ class NUTS:
         Chains for each posterior. By default 8, or 64 on an accelerator that would otherwise
         stand mostly idle.
     num_warmup
-        Warm-up steps of each chain. Adaptation is pooled across chains, so the default is 200,
+        Warm-up steps of each chain. Adaptation is pooled across chains, so the default is 150,
         extended for as long as the adaptation is still moving.
     num_samples
         Draws of each chain. `fit` takes exactly these, 1,000 by default. The estimators take

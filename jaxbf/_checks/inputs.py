@@ -23,12 +23,14 @@ def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tupl
     return noise, np.where(np.arange(count) % 2, np.inf, 1.5)
 
 
-def _inspect(programs: Programs, cells: Cells, noise: np.ndarray, reach: np.ndarray) -> Inspection:
+def _inspect(
+    programs: Programs, cells: Cells, noise: np.ndarray, reach: np.ndarray, explain: bool = False
+) -> Inspection:
     lanes = (
         np.broadcast_to(noise, (cells.size, noise.shape[-1])),
         np.broadcast_to(reach, cells.size),
     )
-    kernel = programs.inspect(cells.density)
+    kernel = programs.inspect(cells.density, explain)
     return programs.engine.run(
         kernel, cells, lanes, lambda out: out._replace(data=None, position=None)
     )
@@ -48,15 +50,14 @@ def validate(programs: Programs, part: Part) -> np.ndarray:
         while True:
             found = _inspect(programs, cells.take(pending), noise, reach)
             log_joint[pending] = found.log_joint
-            pending = pending[~found.valid.all(axis=1)]
+            pending = pending[~found.valid]
             if not len(pending):
                 break
             noises, reaches = scatter(rng, _NUM_TRIES if dim else 1, dim, widen=True)
-            tries = _inspect(
-                programs, cells.take(np.full(len(noises), pending[0])), noises, reaches
-            )
-            passed = np.flatnonzero(tries.valid.all(axis=1))
+            suspect = cells.take(np.full(len(noises), pending[0]))
+            passed = np.flatnonzero(_inspect(programs, suspect, noises, reaches).valid)
             if not len(passed):
+                tries = _inspect(programs, suspect, noises, reaches, explain=True)
                 raise ModelError(f"In {part.describe(pending[0])}, {_explain(cells, tries)}")
             noise, reach = noises[passed[0]], reaches[passed[0]]
     return log_joint

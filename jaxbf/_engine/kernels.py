@@ -17,7 +17,11 @@ MAX_RAW_CELLS = 32
 
 
 class Inspection(NamedTuple):
-    """A density examined at one point. ``valid``, ``first`` and ``value`` have one entry a check."""
+    """A density examined at one point.
+
+    When explained, ``valid`` has an entry for each check, ``first`` the index at which it first
+    fails and ``value`` what is there. Otherwise ``valid`` is one flag, which compiles faster.
+    """
 
     position: Any
     log_joint: Any
@@ -31,7 +35,9 @@ def _key(words: Any) -> Any:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def inspect(density: Density, args: Sequence[Any], noise: Any, reach: Any) -> Inspection:
+def inspect(
+    density: Density, args: Sequence[Any], noise: Any, reach: Any, *, explain: bool
+) -> Inspection:
     """Place a point by the prior's typical range, at most ``reach`` wide, and check it."""
 
     def settle(_: Any, position: Any) -> Any:
@@ -49,16 +55,15 @@ def inspect(density: Density, args: Sequence[Any], noise: Any, reach: Any) -> In
         valid.append((index >= 0) & (index <= jnp.array(limit, index.dtype)))
     # The padding makes an empty array pass.
     flags = [jnp.append(flag.ravel(), True) for flag in valid]
+    found = Inspection(position, log_prior + log_likelihood, None, None, None, data)
+    if not explain:
+        return found._replace(valid=jnp.all(jnp.concatenate(flags)))
     first = [jnp.argmin(flag) for flag in flags]
-    return Inspection(
-        position,
-        log_prior + log_likelihood,
-        jnp.stack([jnp.all(flag) for flag in flags]),
-        jnp.stack(first),
-        jnp.stack(
-            [jnp.append(v.ravel(), 0)[i] for v, i in zip(checked, first, strict=True)], dtype=float
-        ),
-        data,
+    values = [jnp.append(value.ravel(), 0)[at] for value, at in zip(checked, first, strict=True)]
+    return found._replace(
+        valid=jnp.stack([jnp.all(flag) for flag in flags]),
+        first=jnp.stack(first),
+        value=jnp.stack(values, dtype=float),
     )
 
 

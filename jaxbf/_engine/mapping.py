@@ -128,12 +128,11 @@ class Engine:
         return result_structure.unflatten(results)
 
     def _shapes(self, kernel: Kernel, cells: Cells, lanes: Any) -> tuple[tuple, Any]:
-        sharding = jax.sharding.SingleDeviceSharding(self.device)
         lead = (kernel.width,) if kernel.width > 1 else ()
 
         def shape(array: np.ndarray, per_lane: bool = True) -> Any:
             extent = (*lead, *array.shape[1:]) if per_lane else array.shape
-            return jax.ShapeDtypeStruct(extent, array.dtype, sharding=sharding)
+            return jax.ShapeDtypeStruct(extent, array.dtype)
 
         args = tuple(shape(arg, at in cells.varying) for at, arg in enumerate(cells.args))
         return args, jax.tree.map(shape, lanes)

@@ -16,11 +16,10 @@ from jaxbf._engine.kernels import SEGMENT
 from jaxbf._engine.mapping import Engine, Kernel
 from jaxbf._model import Cells, Density
 from jaxbf._model.density import JOINT
+from jaxbf.core._bridge import NUM_PROPOSALS
 
 BUNDLE = 8
 """Segments in one lane of the programs that evaluate draws."""
-
-NUM_PROPOSALS = 4
 
 
 def _fit(budget: int, size: int, most: int) -> int:
@@ -54,11 +53,11 @@ class Programs:
 
     def _batch(self, size: int, most: int) -> int:
         """Points under one inner ``vmap``: on a CPU, as many as stay in the cache."""
-        return _fit(2**22 if self.engine.accelerated else 2**15, size, most)
+        return _fit(2**22 if self.engine.accelerated else 2**16, size, most)
 
-    def inspect(self, density: Density) -> Kernel:
+    def inspect(self, density: Density, explain: bool = False) -> Kernel:
         width = _fit(2**23 if self.engine.accelerated else 2**16, _footprint(density), 1024)
-        return Kernel(kernels.inspect, width=max(width, 2), quick=True)
+        return Kernel(kernels.inspect, (("explain", explain),), max(width, 2), quick=True)
 
     def climb(self, density: Density) -> Kernel:
         width = self._width(_footprint(density) + 16 * density.dim, 512, 8192)
@@ -69,13 +68,10 @@ class Programs:
         return Kernel(kernels.advance, (("max_tree_depth", max_tree_depth),), width)
 
     def bridge(self, density: Density, warp: bool) -> Kernel:
-        size = _footprint(density)
+        size = 2 * (1 + NUM_PROPOSALS) * _footprint(density)
         batch = self._batch(size, BUNDLE * SEGMENT)
-        points = 2 * (1 + NUM_PROPOSALS) * BUNDLE * SEGMENT
-        options = (("num_proposals", NUM_PROPOSALS), ("warp", warp), ("batch_size", batch))
-        return Kernel(
-            kernels.bridge, options, self._width(batch * size + points * density.dim, 32, 128)
-        )
+        width = self._width(batch * size + BUNDLE * SEGMENT * density.dim, 32, 128)
+        return Kernel(kernels.bridge, (("warp", warp), ("batch_size", batch)), width)
 
     def weigh(self, cells: Cells) -> tuple[Kernel, int]:
         """The kernel, and the cells that it takes at once."""

@@ -23,7 +23,7 @@ class Tally:
     moments: list[np.ndarray] = field(default_factory=list)
     kept: list[np.ndarray] = field(default_factory=list)
     training: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    proposal: core.Gaussian | None = None
+    proposal: core.Proposal | None = None
     fitted_at: int = 0
     num_draws: int = 0
     num_divergent: int = 0

@@ -19,13 +19,14 @@ from jaxbf._estimate.anchor import Anchor, Tally
 from jaxbf._estimate.job import Job
 from jaxbf._model import Cells
 from jaxbf._settings import Bridge
+from jaxbf.core._bend import identity_bend
 from jaxbf.core._bridge import NUM_FOLDS, training_fold
 from jaxbf.core._gaussian import proposal_rank
 
 Item = TypeVar("Item")
 
 PILOT_DRAWS = 2048
-MAX_TRAINING_DRAWS = 8192
+MAX_TRAINING_DRAWS = 6144
 _MAX_REPAIRS = 3
 
 
@@ -44,7 +45,11 @@ def settings_of(job: Job) -> Bridge:
 def prepare_bridge(job: Job, cell: Cells) -> None:
     """Start compiling the bridge."""
     dim = cell.density.dim
-    lanes = np.zeros((1, 2), np.uint32), blank_gaussian(1, dim, proposal_rank(dim))
+    bend = jax.tree.map(lambda x: x[None], identity_bend(dim))
+    lanes = (
+        np.zeros((1, 2), np.uint32),
+        core.Proposal(bend, blank_gaussian(1, dim, proposal_rank(dim))),
+    )
     kernel = job.programs.bridge(cell.density, settings_of(job).warp)
     job.engine.prepare(kernel, cell, (*lanes, np.zeros((1, BUNDLE, SEGMENT, dim))))
 
@@ -123,13 +128,13 @@ def _adopt(job: Job, anchor: Anchor) -> None:
         _cross_fit(job, [(anchor, segments, gradients.reshape(segments.shape))])
 
 
-def _fit_proposal(pieces: Sequence[tuple[np.ndarray, np.ndarray]]) -> core.Gaussian:
+def _fit_proposal(pieces: Sequence[tuple[np.ndarray, np.ndarray]]) -> core.Proposal:
     stride = math.ceil(sum(len(_rows(draws)) for draws, _ in pieces) / MAX_TRAINING_DRAWS / 1.5)
     draws, gradients = (
         np.concatenate([_rows(piece)[::stride] for piece in column])
         for column in zip(*pieces, strict=True)
     )
-    return core.fit_gaussian(draws, gradients)
+    return core.fit_proposal(draws, gradients)
 
 
 def _cross_fit(job: Job, items: list[tuple[Anchor, np.ndarray, np.ndarray]]) -> None:

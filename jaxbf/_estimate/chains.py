@@ -17,7 +17,7 @@ from jaxbf._estimate.job import Job
 from jaxbf._model import Cells, Density
 from jaxbf.core._gaussian import fisher_variance
 
-DEFAULT_WARMUP = 200
+DEFAULT_WARMUP = 150
 _NUM_STARTS = 32
 # Each window's share of the warm-up, and the longest trajectory in it.
 _WINDOWS = ((0.05, 8.0), (0.05, 16.0), (0.1, 32.0), (0.15, 128.0), (0.2, np.inf), (0.25, np.inf))

@@ -16,6 +16,7 @@ from jaxbf._engine import Engine, Programs, open_engine
 from jaxbf._settings import NUTS, Bridge
 
 _FEW_TARGETS = 32
+_BAR_DELAY = 2.0
 
 
 @dataclass
@@ -80,7 +81,7 @@ def open_job(
         desc="Sampling",
         unit=" draws",
         unit_scale=True,
-        delay=2,
+        delay=_BAR_DELAY,
         leave=False,
         disable=not (progress and watched),
         total=0,

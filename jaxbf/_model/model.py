@@ -182,7 +182,7 @@ class Model:
             raise
         except Exception as error:
             raise ModelError(
-                f"The model {self.name} cannot be run on its inputs. {type(error).__name__}: {error}"
+                f"{self!r} cannot be run on these inputs. {type(error).__name__}: {error}"
             ) from error
 
     def _call(self, values: dict[str, Any]) -> Any:

@@ -4,7 +4,14 @@ Everything here runs under ``jax.jit`` and ``jax.vmap``, in the precision of its
 judges nothing: trouble comes back as data. Densities are over unconstrained real vectors.
 """
 
-from jaxbf.core._bridge import BridgeEstimate, bridge_log_ratios, bridge_sampling, solve_bridge
+from jaxbf.core._bridge import (
+    BridgeEstimate,
+    Proposal,
+    fit_proposal,
+    bridge_log_ratios,
+    bridge_sampling,
+    solve_bridge,
+)
 from jaxbf.core._climb import Summit, climb
 from jaxbf.core._gaussian import Gaussian, fit_gaussian
 from jaxbf.core._nuts import Chain, Draws, Tuning, advance_chain
@@ -28,6 +35,7 @@ __all__ = [
     "Chain",
     "Draws",
     "Gaussian",
+    "Proposal",
     "Reweighted",
     "SegmentWeights",
     "Summit",
@@ -38,6 +46,7 @@ __all__ = [
     "bridge_sampling",
     "climb",
     "fit_gaussian",
+    "fit_proposal",
     "jackknife_variance",
     "mixture_log_density",
     "reconcile_anchors",

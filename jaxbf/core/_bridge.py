@@ -6,11 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxbf.core._bend import Bend, fit_bend
 from jaxbf.core._gaussian import Gaussian, fit_gaussian
 from jaxbf.core._namespace import Array, LogDensityFn, converge, namespace
 from jaxbf.core._variance import variance_of_sum
 
 NUM_FOLDS = 4
+NUM_PROPOSALS = 8
 
 
 class BridgeEstimate(NamedTuple):
@@ -34,15 +36,29 @@ class BridgeEstimate(NamedTuple):
     influence: Array
 
 
+class Proposal(NamedTuple):
+    """A normal distribution over straightened coordinates."""
+
+    bend: Bend
+    normal: Gaussian
+
+
+def fit_proposal(draws: Array, gradients: Array) -> Proposal:
+    """Fit a proposal to (n, dim) draws and the log density's gradients at them."""
+    bend = fit_bend(draws, gradients)
+    straight = bend.straighten(draws)
+    return Proposal(bend, fit_gaussian(straight, bend.straighten_gradients(straight, gradients)))
+
+
 def bridge_log_ratios(
     key: Array,
     log_density_fn: LogDensityFn,
-    proposal: Gaussian,
+    proposal: Proposal,
     draws: Array,
     *,
-    num_proposals: int = 4,
+    num_proposals: int = NUM_PROPOSALS,
     warp: bool = True,
-    batch_size: int = 64,
+    batch_size: int = 4,
 ) -> Array:
     """Log of density over proposal, at posterior draws and at fresh proposal draws.
 
@@ -55,22 +71,29 @@ def bridge_log_ratios(
     warp
         Average the density with its reflection about the proposal's mean (Warp-III).
     batch_size
-        Points evaluated at once, which bounds memory.
+        Draws evaluated at once, each with its proposal draws. It bounds memory.
 
     Returns
     -------
     (n, 1 + num_proposals)
         Column 0 belongs to the posterior draws.
     """
-    num_draws, dim = draws.shape
-    fresh = jax.random.normal(key, (num_proposals * num_draws, dim), draws.dtype)
-    noise = jnp.concatenate([proposal.whiten(draws - proposal.mean), fresh])
-    offsets = jnp.concatenate([draws - proposal.mean, proposal.colour(fresh)])
-    points = proposal.mean + (jnp.concatenate([offsets, -offsets]) if warp else offsets)
-    log_density = jax.lax.map(log_density_fn, points, batch_size=batch_size)
-    if warp:
-        log_density = jnp.logaddexp(*log_density.reshape(2, -1)) - math.log(2)
-    return (log_density - proposal.log_density_of_noise(noise)).reshape(-1, num_draws).T
+    bend, normal = proposal
+
+    def evaluate(item: tuple[Array, Array]) -> Array:
+        draw_key, whitened = item
+        fresh = jax.random.normal(draw_key, (num_proposals, len(whitened)), whitened.dtype)
+        noise = jnp.concatenate([whitened[None], fresh])
+        offsets = normal.colour(noise)
+        straight = normal.mean + (jnp.concatenate([offsets, -offsets]) if warp else offsets)
+        points, log_jacobian = bend.restore(straight)
+        log_density = jax.vmap(log_density_fn)(points) + log_jacobian
+        if warp:
+            log_density = jnp.logaddexp(*log_density.reshape(2, -1)) - math.log(2)
+        return log_density - normal.log_density_of_noise(noise)
+
+    items = jax.random.split(key, len(draws)), normal.whiten(bend.straighten(draws) - normal.mean)
+    return jax.lax.map(evaluate, items, batch_size=batch_size)
 
 
 def solve_bridge(log_ratios: Array) -> BridgeEstimate:
@@ -122,13 +145,13 @@ def bridge_sampling(
     log_density_fn: LogDensityFn,
     draws: Array,
     *,
-    num_proposals: int = 4,
+    num_proposals: int = NUM_PROPOSALS,
     warp: bool = True,
 ) -> BridgeEstimate:
     """Estimate the log integral of a density from draws of it.
 
-    The proposal is normal, informed by gradients, and cross-fitted: no draw meets a proposal
-    that was fitted to it. Works under ``jit`` and ``vmap``, in the precision of ``draws``.
+    The proposal (`fit_proposal`) is cross-fitted: no draw meets a proposal that was fitted to it.
+    Works under ``jit`` and ``vmap``, in the precision of ``draws``.
 
     Parameters
     ----------
@@ -158,7 +181,7 @@ def bridge_sampling(
     def evaluate(fold: tuple[Array, Array, Array]) -> Array:
         fold_key, training, held_out = fold
         gradients = jax.lax.map(jax.grad(log_density_fn), training, batch_size=64)
-        proposal = fit_gaussian(training, gradients)
+        proposal = fit_proposal(training, gradients)
         return bridge_log_ratios(
             fold_key, log_density_fn, proposal, held_out, num_proposals=num_proposals, warp=warp
         )

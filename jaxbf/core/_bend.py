@@ -1,0 +1,163 @@
+"""A change of variables, fitted in closed form, that makes a hierarchical posterior nearly normal.
+
+What keeps such a posterior from being normal is a few *hubs*, typically log standard deviations:
+they are skewed, and they set the spread of many other coordinates. So each hub gets a
+sinh-arcsinh marginal (Jones & Pewsey 2009), and every other coordinate a mean that is quadratic,
+and a log scale that is linear, in the hubs. A poor fit costs precision and never biases anything.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from jaxbf.core._namespace import Array, namespace
+
+MAX_HUBS = 6
+_REACH = 3.0
+_MAX_LOG_SCALE = 1.5
+
+
+class Bend(NamedTuple):
+    """The map between positions and straightened coordinates.
+
+    Attributes
+    ----------
+    centre, spread : (dim,)
+        Standardise a position.
+    hubs : (hub, dim)
+        A row of the identity for each hub.
+    marginal : (4, hub)
+        A hub is ``location + scale * sinh(tail * asinh(u) + skew)``, in that order.
+    drift : (2 * hub, dim)
+        The other coordinates' means, on ``u`` and its square.
+    squeeze : (hub, dim)
+        Their log precisions, halved, on ``u``.
+    """
+
+    centre: Array
+    spread: Array
+    hubs: Array
+    marginal: Array
+    drift: Array
+    squeeze: Array
+
+    def straighten(self, positions: Array) -> Array:
+        """Map (..., dim) positions to straightened coordinates."""
+        xp = namespace(positions, self.hubs)
+        standard = (positions - self.centre) / self.spread
+        u = _normalise(standard @ self.hubs.T, self.marginal)
+        rest = (standard - _features(u) @ self.drift) * xp.exp(_clip(u) @ self.squeeze)
+        return rest * (1 - xp.sum(self.hubs, axis=0)) + u @ self.hubs
+
+    def restore(self, straight: Array) -> tuple[Array, Array]:
+        """The positions, and the log Jacobian of this map, at (..., dim) coordinates."""
+        xp = namespace(straight, self.hubs)
+        location, scale, tail, skew = self.marginal
+        u = straight @ self.hubs.T
+        angle = tail * xp.asinh(u) + skew
+        rest = straight * xp.exp(-_clip(u) @ self.squeeze) + _features(u) @ self.drift
+        standard = rest + (location + scale * xp.sinh(angle) - u) @ self.hubs
+        slopes = xp.log(scale * tail * xp.cosh(angle) / xp.sqrt(1 + u**2))
+        log_jacobian = xp.sum(slopes - _clip(u) * xp.sum(self.squeeze, axis=1), axis=-1)
+        return self.centre + self.spread * standard, log_jacobian + xp.sum(xp.log(self.spread))
+
+    def straighten_gradients(self, straight: Array, gradients: Array) -> Array:
+        """Carry a log density's gradients over to straightened coordinates, by the chain rule."""
+        xp = namespace(straight, self.hubs)
+        _, scale, tail, skew = self.marginal
+        u, gradients = straight @ self.hubs.T, gradients * self.spread
+        angle, root = tail * xp.asinh(u) + skew, xp.sqrt(1 + u**2)
+        rest = gradients * xp.exp(-_clip(u) @ self.squeeze) * (1 - xp.sum(self.hubs, axis=0))
+        linear, quadratic = xp.split(gradients @ self.drift.T, 2, axis=-1)
+        through_rest = linear + 2 * u * quadratic - (rest * straight + 1) @ self.squeeze.T
+        own = ((gradients @ self.hubs.T) * scale * xp.cosh(angle) + xp.tanh(angle)) * tail / root
+        return rest + (own - u / root**2 + through_rest * (abs(u) < _REACH)) @ self.hubs
+
+
+def identity_bend(dim: int) -> Bend:
+    """The bend that changes nothing."""
+    count = min(dim, MAX_HUBS)
+    marginal = np.repeat([[0.0], [1.0], [1.0], [0.0]], count, axis=1)
+    zeros = np.zeros((2 * count, dim))
+    return Bend(np.zeros(dim), np.ones(dim), np.eye(count, dim), marginal, zeros, zeros[:count])
+
+
+def fit_bend(draws: Array, gradients: Array) -> Bend:
+    """Fit a `Bend` to (n, dim) draws and the log density's gradients at them.
+
+    Terms that the draws do not clearly call for are left out, so a normal target stays normal.
+    """
+    xp = namespace(draws, gradients)
+    centre, spread = xp.mean(draws, axis=0), xp.std(draws, axis=0) + 1e-30
+    standard = (draws - centre) / spread
+    force = gradients**2 / (xp.mean(gradients**2, axis=0) + 1e-30)
+    # Where a coordinate is narrow, its gradient is large and its offset small. The difference of
+    # the two squares shows that, and has much less noise than either.
+    pull = xp.sum(((force - standard**2).T @ standard) ** 2, axis=0)
+    hubs = (xp.argsort(-pull)[:MAX_HUBS, None] == xp.arange(len(pull))).astype(draws.dtype)
+    marginal = _fit_marginal(standard @ hubs.T)
+    u, others = _normalise(standard @ hubs.T, marginal), 1 - xp.sum(hubs, axis=0)
+
+    coefficients, weights = _regress(_features(u), standard * others)
+    residuals = (standard - _features(u) @ coefficients) ** 2
+    contrast = (force - residuals / (xp.mean(residuals, axis=0) + 1e-30)) * others / 4
+    squeeze, squeeze_weights = _regress(_clip(u), contrast)
+    squeeze = xp.clip(squeeze * squeeze_weights, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
+    # The linear terms matter only where there is a scale to apply around them.
+    linear = xp.broadcast_to(xp.any(squeeze != 0, axis=0), squeeze.shape)
+    drift = coefficients * xp.concatenate([linear, weights[len(hubs) :]])
+    return Bend(centre, spread, hubs, marginal, drift, squeeze)
+
+
+def _clip(u: Array) -> Array:
+    return namespace(u).clip(u, -_REACH, _REACH)
+
+
+def _features(u: Array) -> Array:
+    return namespace(u).concatenate([_clip(u), _clip(u) ** 2 - 1], axis=-1)
+
+
+def _normalise(values: Array, marginal: Array) -> Array:
+    xp = namespace(values, marginal)
+    location, scale, tail, skew = marginal
+    return xp.sinh((xp.asinh((values - location) / scale) - skew) / tail)
+
+
+def _fit_marginal(values: Array) -> Array:
+    """Match each column's quantiles, over a grid of tails and skews."""
+    xp = namespace(values)
+    u = np.linspace(-2.6, 2.6, 27)
+    weights = np.exp(-(u**2) / 4) / np.exp(-(u**2) / 4).sum()
+    tail, skew = (
+        x.ravel() for x in np.meshgrid(1.07 ** np.arange(-5, 15), np.arange(-24, 25) / 20)
+    )
+    shapes = np.sinh(tail[:, None] * np.arcsinh(u) + skew[:, None])
+    means = shapes @ weights
+    shapes = shapes - means[:, None]
+    sizes = shapes**2 @ weights
+    quantiles = xp.quantile(values, xp.asarray(ndtr(u), dtype=values.dtype), axis=0)
+    scales = (shapes * weights) @ quantiles / sizes[:, None]
+    explained = scales**2 * sizes[:, None]
+    normal = int(np.argmin(np.abs(tail - 1) + np.abs(skew)))
+    clear = xp.max(explained, axis=0) > explained[normal] * (1 + 8 / len(values))
+    best = xp.where(clear, xp.argmax(explained, axis=0), normal)
+    scale = xp.take_along_axis(scales, best[None], axis=0)[0] + 1e-12
+    means, tail, skew = (xp.asarray(x)[best] for x in (means, tail, skew))
+    return xp.stack([weights @ quantiles - scale * means, scale, tail, skew]).astype(values.dtype)
+
+
+def _regress(features: Array, targets: Array) -> tuple[Array, Array]:
+    """Least-squares coefficients (feature, dim), and the share of each that is not noise."""
+    xp = namespace(features, targets)
+    count, features = len(features), features - xp.mean(features, axis=0)
+    ridge = 1e-4 * xp.eye(features.shape[1], dtype=features.dtype)
+    inverse = xp.linalg.inv(features.T @ features / count + ridge)
+    coefficients = inverse @ (features.T @ targets) / count
+    # Doubled, for autocorrelation.
+    noise = (
+        2 * xp.outer(xp.diag(inverse), xp.var(targets - features @ coefficients, axis=0)) / count
+    )
+    scores = coefficients**2 / (noise + 1e-30)
+    matters = xp.mean(scores, axis=1, keepdims=True) > 1 + 6 / targets.shape[1] ** 0.5
+    return coefficients, xp.maximum(1 - 2 / (scores + 1e-30), 0) * matters

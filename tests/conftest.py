@@ -1,0 +1,40 @@
+import jax
+import matplotlib
+import pytest
+from hypothesis import settings
+
+from benchmarks.models import read_data
+
+matplotlib.use("Agg")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def public_data():
+    def read(name):
+        frame = read_data(name)
+        if frame is None:
+            pytest.skip(f"needs {name}.csv in the folder that JAXBF_DATA names")
+        return frame
+
+    return read
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

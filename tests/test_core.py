@@ -1,0 +1,125 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import signal, special, stats
+
+from jaxbf import core
+
+seeds = st.integers(0, 2**32 - 1)
+
+
+def log_gamma_density(x):
+    return jnp.sum(2 * x - jnp.exp(x)) + 40
+
+
+def log_gamma_chains(rng, shape, correlation):
+    """Exact draws of log Gamma(2), autocorrelated along axis -2."""
+    noise = rng.normal(size=shape) * np.sqrt(1 - correlation**2)
+    noise[..., 0, :] = rng.normal(size=noise[..., 0, :].shape)
+    return np.log(
+        stats.gamma.ppf(special.ndtr(signal.lfilter([1], [1, -correlation], noise, axis=-2)), 2)
+    )
+
+
+@pytest.mark.parametrize(("correlation", "warp"), [(0, True), (0.9, True), (0.5, False)])
+def test_bridge_under_jit_and_vmap_in_float32(correlation, warp):
+    draws = log_gamma_chains(np.random.default_rng(0), (120, 2, 800, 4), correlation)
+    estimate = jax.jit(
+        jax.vmap(lambda key, x: core.bridge_sampling(key, log_gamma_density, x, warp=warp))
+    )
+    result = estimate(jax.random.split(jax.random.key(0), 120), draws)
+    scores = (result.log_ml - 40) / result.mcse
+    assert result.mcse.max() < 0.05
+    assert abs(scores.mean()) < 0.5
+    assert 0.8 < scores.std() < 1.25
+
+
+def test_bridge_never_hides_nan():
+    draws = log_gamma_chains(np.random.default_rng(0), (2, 200, 1), 0)
+    holed = lambda x: log_gamma_density(x) + jnp.where(x[0] > 1.5, jnp.nan, 0)  # noqa: E731
+    assert np.isnan(core.bridge_sampling(jax.random.key(0), holed, draws).log_ml)
+
+
+@given(seeds, st.floats(-1e5, 1e5))
+def test_a_constant_factor_moves_the_estimate_alone(seed, shift):
+    log_ratios = np.random.default_rng(seed).normal(size=(2, 50, 4))
+    plain, shifted = core.solve_bridge(log_ratios), core.solve_bridge(log_ratios + shift)
+    assert shifted.log_ml - shift == pytest.approx(plain.log_ml, abs=1e-7)
+    assert shifted.mcse == pytest.approx(plain.mcse, rel=1e-6)
+
+
+@given(seeds, st.integers(1, 12))
+def test_the_fit_is_exact_for_a_normal_target(seed, dim):
+    rng = np.random.default_rng(seed)
+    root, mean = np.eye(dim) + 0.3 * np.tril(rng.normal(size=(dim, dim)), -1), rng.normal(size=dim)
+    offsets = rng.normal(size=(400, dim)) @ root.T
+    fitted = core.fit_gaussian(mean + offsets, -offsets @ np.linalg.inv(root @ root.T))
+    factor = fitted.colour(np.eye(dim))
+    np.testing.assert_allclose(factor.T @ factor, root @ root.T, atol=0.03)
+    np.testing.assert_allclose(fitted.mean, mean, atol=0.02)
+
+
+def test_the_bend_against_automatic_differentiation():
+    def funnel(x):
+        return -0.5 * jnp.sum((x[1:] * jnp.exp(-x[0] / 2)) ** 2) - 2.5 * x[0] - jnp.exp(x[0])
+
+    rng = np.random.default_rng(0)
+    hub = np.log(rng.gamma(2, size=(2000, 1)))
+    draws = np.hstack([hub, rng.normal(size=(2000, 9)) * np.exp(hub / 2)])
+    with jax.enable_x64(True):
+        gradients = np.asarray(jax.vmap(jax.grad(funnel))(draws))
+        bend = core.fit_proposal(draws, gradients).bend
+        straight = bend.straighten(draws[:50])
+        restored, log_jacobian = bend.restore(straight)
+        jacobians = jax.vmap(jax.jacfwd(lambda y: bend.restore(y)[0]))(straight)
+        pulled = jax.vmap(jax.grad(lambda y: funnel(bend.restore(y)[0]) + bend.restore(y)[1]))(
+            straight
+        )
+    assert np.abs(bend.squeeze).max() > 0.2
+    np.testing.assert_allclose(restored, draws[:50], atol=1e-9)
+    np.testing.assert_allclose(log_jacobian, np.linalg.slogdet(jacobians)[1], atol=1e-9)
+    np.testing.assert_allclose(
+        bend.straighten_gradients(straight, gradients[:50]), pulled, atol=1e-8
+    )
+
+
+@pytest.mark.parametrize("correlation", [0, 0.5, 0.9])
+def test_variance_of_an_autoregression(correlation):
+    terms = signal.lfilter(
+        [1], [1, -correlation], np.random.default_rng(0).normal(size=(200, 4, 1000))
+    )
+    assert core.variance_of_sum(terms).mean() == pytest.approx(
+        4000 / (1 - correlation) ** 2, rel=0.1
+    )
+
+
+def test_reweighting_under_jit():
+    rng, anchors, targets = np.random.default_rng(0), np.array([1.0, 3.0]), np.array([1.5, 2.5, 30])
+    draws = np.concatenate([rng.normal(0, scale, (40, 64)) for scale in anchors])
+
+    @jax.jit
+    def pooled(draws):
+        log_densities = -0.5 * (draws / np.concatenate([anchors, targets])[:, None, None]) ** 2
+        mixture = core.mixture_log_density(log_densities[:2], jnp.log(anchors), np.full(2, 2560))
+        return core.reweight(
+            core.sum_segments(log_densities[2:] - mixture), np.repeat(np.eye(2), 40, 0)
+        )
+
+    result = pooled(draws)
+    mcse = np.linalg.norm(result.influence, axis=1)
+    assert np.all(np.abs(result.log_ml - np.log(targets))[:2] < 4 * mcse[:2])
+    assert mcse[:2].max() < 0.02
+    assert result.pareto_k[:2].max() < 0.1 < 0.5 < result.pareto_k[2]
+
+
+def test_climb_finds_the_summit_of_a_curved_valley():
+    def rosenbrock(x):
+        return -100 * (x[1] - x[0] ** 2) ** 2 - (1 - x[0]) ** 2
+
+    with jax.enable_x64(True):
+        starts = jnp.array([[-1.2, 1.0], [30.0, -20.0]])
+        summits = jax.vmap(lambda x: core.climb(rosenbrock, x, 1000, 1e-12))(starts)
+    np.testing.assert_allclose(summits.position, 1, atol=1e-3)

@@ -1,0 +1,76 @@
+"""Errors are honest, precision is met, and doubt is reported."""
+
+import numpy as np
+import pytest
+
+import jaxbf as bf
+from benchmarks.models import SCHOOLS_LOG_ML, coin, eight_schools
+from jaxbf._checks import judge
+from tests.oracles import agrees, two_modes
+
+SCHOOLS = bf.Model(eight_schools)
+
+
+def test_errors_match_the_scatter_of_replicates():
+    results = [bf.marginal_likelihood(SCHOOLS, seed=seed) for seed in range(60)]
+    scores = np.array([(result.log_ml - SCHOOLS_LOG_ML) / result.mcse for result in results])
+    assert 0.75 < scores.std() < 1.25
+    assert abs(scores.mean()) < 4 / np.sqrt(60)
+
+
+def test_the_error_covers_both_models():
+    result = bf.bayes_factor(SCHOOLS, SCHOOLS, precision=0.003, seed=1)
+    agrees(result, 0, ceiling=0.003)
+    sides = [result.diagnostics[role]["mcse"] for role in ("numerator", "denominator")]
+    assert result.mcse == pytest.approx(np.hypot(*sides))
+    assert result.log_bf != 0
+
+
+def test_a_spent_budget_is_reported():
+    with pytest.warns(bf.ReliabilityWarning, match="budget"):
+        result = bf.marginal_likelihood(
+            SCHOOLS, precision=1e-5, method=bf.Bridge(max_draws=10_000), seed=1
+        )
+    assert not result.reliable
+    assert 10_000 <= result.diagnostics["num_draws"] < 13_000
+    assert abs(result.log_ml - SCHOOLS_LOG_ML) < 4 * result.mcse < 0.02
+
+
+def test_a_flag_travels_into_the_ratio():
+    with pytest.warns(bf.ReliabilityWarning, match="R-hat"):
+        doubtful = bf.marginal_likelihood(bf.Model(two_modes), method=bf.Bridge(), seed=1)
+    with pytest.warns(bf.ReliabilityWarning, match="two_modes: The chains disagree"):
+        assert not bf.bayes_factor(doubtful, bf.Model(two_modes).fix(x=6)).reliable
+
+
+def test_a_fresh_seed_is_recorded_and_repeats():
+    first, second = (bf.marginal_likelihood(bf.Model(coin)) for _ in range(2))
+    assert first.seed != second.seed
+    assert bf.marginal_likelihood(bf.Model(coin), seed=first.seed).log_ml == first.log_ml
+
+
+@pytest.mark.parametrize("num_chains", [1, 3])
+def test_few_chains(num_chains):
+    agrees(
+        bf.marginal_likelihood(SCHOOLS, sampler=bf.NUTS(num_chains=num_chains), seed=1),
+        SCHOOLS_LOG_ML,
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "good", "bad"),
+    [
+        ("rhat", 1.01, 1.1),
+        ("ess", 900, 50),
+        ("divergent", 0, 0.02),
+        ("non_finite", 0, 0.05),
+        ("overlap", 900, 20),
+        ("jackknife", 1.2, 4),
+        ("tension", 2, 10),
+    ],
+)
+def test_each_rule(code, good, bad):
+    def codes(value):
+        return [problem.code for problem in judge({code: value, "rhat_site": "x", "ess_site": "x"})]
+
+    assert (codes(good), codes(bad), codes(np.nan)) == ([], [code], [code])
