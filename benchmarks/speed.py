@@ -8,6 +8,7 @@ cores, where it is fastest. With JAXBF_DATA unset the data are simulated, and er
 """
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -86,7 +87,7 @@ def measure(options):
     return calls[-1] | {
         "cold": times[1] - times[0],
         "warm": statistics.median(
-            [b - a for a, b in zip(times[1:], times[2:], strict=False)] or [float("nan")]
+            [b - a for a, b in itertools.pairwise(times[1:])] or [float("nan")]
         ),
         "rmse": f"{statistics.fmean(e * e for e in errors) ** 0.5:.3f}" if errors else "-",
         "mcse": f"{max(call['mcse'] for call in calls):.3f}" if options else "-",

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.reparam import LocScaleReparam
-from scipy import stats
+from scipy import integrate, stats
 
 import jaxbf as bf
 from benchmarks.models import SCHOOLS_LOG_ML, coin, eight_schools
@@ -112,6 +112,32 @@ def test_constrained_priors_integrate_to_one():
         normal_mean()
 
     agrees(estimate(model), normal_mean_log_ml())
+
+
+@pytest.mark.parametrize("shape", ["scan", "multivariate"])
+def test_centred_funnels(shape):
+    mixing = np.array([[1, 0], [0.8, 0.6]])
+
+    def model():
+        sd = numpyro.sample("sd", dist.HalfNormal())
+        if shape == "scan":
+            _, means = scan(
+                lambda last, _: (numpyro.sample("x", dist.Normal(last, sd)),) * 2, 0.0, None, 8
+            )
+        else:
+            means = numpyro.sample(
+                "x", dist.MultivariateNormal(0, scale_tril=sd * mixing).expand([4])
+            )
+        numpyro.sample("y", dist.Normal(means.ravel(), 1), obs=Y)
+
+    root = np.tri(8) if shape == "scan" else np.kron(np.eye(4), mixing)
+
+    def joint(sd):
+        return stats.halfnorm.pdf(sd) * stats.multivariate_normal(
+            cov=sd**2 * root @ root.T + np.eye(8)
+        ).pdf(Y)
+
+    agrees(estimate(model), np.log(integrate.quad(joint, 0, 8, epsabs=0)[0]))
 
 
 def test_reparameterised():

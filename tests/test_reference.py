@@ -49,6 +49,15 @@ def test_eight_schools(warp):
     assert ("Warp" in result.method) == warp
 
 
+def test_centred_eight_schools():
+    model = bf.Model(models.eight_schools, centred=True)
+    agrees(bf.marginal_likelihood(model, seed=1), models.SCHOOLS_LOG_ML, ceiling=0.005)
+    fit = bf.fit(model, seed=1)
+    assert fit.model is model
+    assert np.quantile(fit.draws["tau"], 0.02) < 0.2
+    agrees(bf.marginal_likelihood(fit, seed=1), models.SCHOOLS_LOG_ML, ceiling=0.005)
+
+
 def test_two_proportions():
     full = bf.Model(models.two_proportions)
     curve = bf.sensitivity(full, full.fix(slope=0), grid={"intercept_mean": [0, 2]}, seed=1)

@@ -63,6 +63,7 @@ def test_few_chains(num_chains):
         ("rhat", 1.01, 1.1),
         ("ess", 900, 50),
         ("divergent", 0, 0.02),
+        ("relapse", 0, 0.0005),
         ("non_finite", 0, 0.05),
         ("overlap", 900, 20),
         ("jackknife", 1.2, 4),

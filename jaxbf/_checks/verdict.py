@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxbf._errors import ReliabilityWarning
 
-MAX_DIVERGENT = 0.002
+MAX_DIVERGENT = 0.001
 
 
 class Problem(NamedTuple):
@@ -28,13 +28,19 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         "modes, or be hard to explore: reparameterise, or raise NUTS(num_warmup=).",
     ),
     "ess": (
-        lambda ess: ess >= 200,
+        lambda ess: ess >= 300,
         "Too few effective draws ({ess:.0f} for {ess_site!r}). Take more draws, or reparameterise.",
     ),
     "divergent": (
         lambda share: share <= MAX_DIVERGENT,
-        "{divergent:.1%} of the trajectories diverged, so part of the posterior may be missed. Use "
+        "{divergent:.2%} of the trajectories diverged, so part of the posterior may be missed. Use "
         "a non-centred parameterisation, or raise NUTS(target_accept_prob=).",
+    ),
+    "relapse": (
+        lambda share: share <= MAX_DIVERGENT / 10,
+        "Trajectories still diverge with smaller steps ({relapse:.2%}), so part of the posterior "
+        "may "
+        "be missed. Reparameterise so that no parameter sets the scale of others.",
     ),
     "non_finite": (
         lambda share: share <= 0.002,

@@ -2,7 +2,7 @@
 
 from jaxbf._engine.kernels import SEGMENT, Inspection
 from jaxbf._engine.mapping import Engine, open_engine
-from jaxbf._engine.programs import BUNDLE, Programs, blank_gaussian, bundle, spread_over
+from jaxbf._engine.programs import BUNDLE, Programs, blank_gaussian, bundle
 
 __all__ = [
     "BUNDLE",
@@ -13,5 +13,4 @@ __all__ = [
     "blank_gaussian",
     "bundle",
     "open_engine",
-    "spread_over",
 ]

@@ -9,6 +9,7 @@ from blackjax import diagnostics
 
 from jaxbf import core
 from jaxbf._model import Density
+from jaxbf._model.density import JOINT
 
 SEGMENT = 64
 """Draws in one stretch of a chain: the unit of sampling, of storage and of error estimates."""
@@ -98,26 +99,43 @@ def weigh(
     args: Sequence[Any],
     segments: Any,
     log_mixture: Any,
+    num_groups: Any,
     *,
-    columns: frozenset[int],
-    batch_size: int,
+    columns: tuple[int, ...],
+    group: int,
 ) -> tuple[core.SegmentWeights, Any, Any]:
     """Evaluate many cells at the same draws. What no cell changes is computed once.
 
-    Returns the weights (cell, segment), whether each cell was finite throughout, and the log
-    densities (cell, segment, draw) of the first few cells.
+    The arguments at ``columns`` have a row for each cell, and the first ``num_groups * group``
+    rows are evaluated. Returns the weights (cell, segment), whether each was finite throughout,
+    and the log densities (cell, segment, draw) of the first few cells.
     """
-    axes = tuple(0 if at in columns else None for at in range(len(args)))
-
-    def at_draw(position: Any) -> Any:
-        return jax.vmap(lambda cell: density.log_joint(cell)(position), in_axes=(axes,))(
-            tuple(args)
-        )
+    early_fn, late_fn = density.graph.stages(JOINT, [at + 1 for at in columns])
+    first = [arg[0] if at in columns else arg for at, arg in enumerate(args)]
+    num_cells = len(args[columns[0]])
 
     def at_segment(segment: tuple[Any, Any]) -> Any:
-        log_densities = jax.lax.map(at_draw, segment[0], batch_size=batch_size).T
-        finite = jnp.all(jnp.isfinite(log_densities), axis=1)
-        return core.sum_segments(log_densities - segment[1]), finite, log_densities[:MAX_RAW_CELLS]
+        shared = jax.vmap(lambda position: early_fn(position, *first))(segment[0])
+
+        def at_cell(*cell: Any) -> Any:
+            return sum(jax.vmap(lambda values: late_fn(*values, *cell), axis_size=SEGMENT)(shared))
+
+        def add_group(index: Any, results: Any) -> Any:
+            cells = [jax.lax.dynamic_slice_in_dim(args[at], index * group, group) for at in columns]
+            log_densities = jax.vmap(at_cell)(*cells)
+            finite = jnp.all(jnp.isfinite(log_densities), axis=1)
+            new = core.sum_segments(log_densities - segment[1]), finite, log_densities
+            # A group beyond the end of an array lands on its last rows, which are spare.
+            return jax.tree.map(
+                lambda old, rows: jax.lax.dynamic_update_slice_in_dim(old, rows, index * group, 0),
+                results,
+                new,
+            )
+
+        blank = jnp.zeros(num_cells)
+        raw = jnp.zeros((max(MAX_RAW_CELLS, group) + group, SEGMENT))
+        results = core.SegmentWeights(blank, blank, blank), blank.astype(bool), raw
+        return jax.lax.fori_loop(0, num_groups, add_group, results)
 
     return jax.tree.map(
         lambda x: x.swapaxes(0, 1), jax.lax.map(at_segment, (segments, log_mixture))

@@ -66,7 +66,7 @@ class Engine:
         """Start compiling in the background, unless that has been done for these shapes."""
         cells = _canonical(kernel, cells)
         shapes = self._shapes(kernel, cells, lanes)
-        key = (kernel, self.device, cells.varying if kernel.width > 1 else None)
+        key: tuple = (kernel, self.device, cells.varying if kernel.width > 1 else None)
         key += (tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)),)
         programs = cells.density.programs
         if key not in programs or programs[key].cancelled():
@@ -120,12 +120,12 @@ class Engine:
             args = tuple(
                 shared[at] if at in shared else arg[rows] for at, arg in enumerate(cells.args)
             )
-            outputs = program(args, structure.unflatten([leaf[rows] for leaf in leaves]))
+            outputs = program(args, jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves]))
             for result, output in zip(results, jax.tree.leaves(select(outputs)), strict=True):
                 result[start:stop] = np.asarray(output)[: stop - start] if skip else output
 
         self.each(call, range(0, cells.size, kernel.width))
-        return result_structure.unflatten(results)
+        return jax.tree.unflatten(result_structure, results)
 
     def _shapes(self, kernel: Kernel, cells: Cells, lanes: Any) -> tuple[tuple, Any]:
         lead = (kernel.width,) if kernel.width > 1 else ()

@@ -44,6 +44,11 @@ class Programs:
     engine: Engine
     many: bool = False
 
+    @property
+    def chunk(self) -> int:
+        """The cells that the reweighting program takes at once."""
+        return 8192 if self.engine.accelerated else 1024
+
     def _width(self, size: int, few: int, many: int) -> int:
         if not self.engine.vectorized:
             return 1
@@ -73,18 +78,20 @@ class Programs:
         width = self._width(batch * size + BUNDLE * SEGMENT * density.dim, 32, 128)
         return Kernel(kernels.bridge, (("warp", warp), ("batch_size", batch)), width)
 
-    def weigh(self, cells: Cells) -> tuple[Kernel, int]:
-        """The kernel, and the cells that it takes at once."""
-        work, largest = cells.density.graph.work(JOINT, after=[at + 1 for at in cells.varying])
-        total = cells.density.graph.work(JOINT, after=[0])[0]
-        # Enough cells to spread the cost of what they share, such as an unchanged likelihood.
-        chunk = max(_fit(2**14 + total // 2, work, 1024), 4)
-        if self.engine.accelerated:
-            chunk = max(_fit(2**16, largest, 4096), 4)
-        size = max(chunk * largest, _footprint(cells.density))
-        batch = self._batch(size, SEGMENT)
-        options = (("columns", cells.varying), ("batch_size", batch))
-        return Kernel(kernels.weigh, options, self._width(batch * size, 64, 64)), chunk
+    def weigh(
+        self, cells: Cells, start: int, stop: int, segments: np.ndarray, log_mixture: np.ndarray
+    ) -> tuple[Kernel, Cells, tuple]:
+        """The kernel and its inputs for some cells, which all lanes share, at bundles of draws."""
+        largest = cells.density.graph.work(JOINT, after=[at + 1 for at in cells.varying])[1]
+        group = _fit(
+            2**22 if self.engine.accelerated else 2**14, SEGMENT * largest, self.chunk // 8
+        )
+        options = (("columns", tuple(sorted(cells.varying))), ("group", group))
+        size = SEGMENT * max(group * largest, _footprint(cells.density))
+        rows = np.minimum(np.arange(start, start + self.chunk), stop - 1)
+        shared = replace(cells.take(rows), varying=frozenset(), size=len(segments))
+        lanes = segments, log_mixture, np.full(len(segments), -((start - stop) // group))
+        return Kernel(kernels.weigh, options, self._width(size, 64, 64)), shared, lanes
 
     def weigh_cells(
         self, cells: Cells, segments: np.ndarray, log_mixture: np.ndarray, raw: bool = False
@@ -94,19 +101,18 @@ class Programs:
         Returns the weights and whether they were finite, each (cell, segment); or with ``raw``
         the log densities, (cell, segment, draw).
         """
-        kernel, chunk = self.weigh(cells)
-        step = min(chunk, kernels.MAX_RAW_CELLS) if raw else chunk
-        lanes = (bundle(segments), bundle(log_mixture))
+        step = kernels.MAX_RAW_CELLS if raw else self.chunk
+        bundles = bundle(segments), bundle(log_mixture)
         select: Callable[[Any], Any] = (lambda out: out[2]) if raw else (lambda out: out[:2])
 
         def tidy(array: np.ndarray) -> np.ndarray:
-            by_cell = array.swapaxes(0, 1)[:step]
-            return by_cell.reshape(step, -1, *array.shape[3:])[:, : len(segments)]
+            by_cell = array.swapaxes(0, 1)[: min(step, cells.size)]
+            return by_cell.reshape(len(by_cell), -1, *array.shape[3:])[:, : len(segments)]
 
         pieces = []
         for start in range(0, cells.size, step):
-            batch = spread_over(cells, start, chunk, len(lanes[0]))
-            pieces.append(jax.tree.map(tidy, self.engine.run(kernel, batch, lanes, select)))
+            program = self.weigh(cells, start, min(start + step, cells.size), *bundles)
+            pieces.append(jax.tree.map(tidy, self.engine.run(*program, select)))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: cells.size], *pieces)
 
     def evaluate(self, cell: Cells, points: np.ndarray, name: str) -> Any:
@@ -121,12 +127,6 @@ class Programs:
         """R-hat, bulk ESS and tail ESS of (quantity, chain, draw) values."""
         kernel = Kernel(kernels.summarise, width=self._width(draws[0].size, 256, 256))
         return self.engine.run(kernel, cell.take(np.zeros(len(draws), int)), (draws,))
-
-
-def spread_over(cells: Cells, start: int, chunk: int, num_lanes: int) -> Cells:
-    """A chunk of cells as the arguments that all lanes of `kernels.weigh` share."""
-    rows = np.minimum(np.arange(start, start + chunk), cells.size - 1)
-    return replace(cells.take(rows), varying=frozenset(), size=num_lanes)
 
 
 def bundle(rows: np.ndarray, size: int = BUNDLE) -> np.ndarray:

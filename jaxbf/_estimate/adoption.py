@@ -22,7 +22,8 @@ def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray]:
     shape = _common_shape(part, draws)
     if shape[1] < 4 or np.prod(shape) < max(_MIN_DRAWS, density.dim):
         raise ModelError(
-            f"Too few draws: {shape[0]} chains of {shape[1]}, for {density.dim} parameters. Give at "
+            f"Too few draws: {shape[0]} chains of {shape[1]}, for {density.dim} parameters. Give "
+            "at "
             f"least {max(_MIN_DRAWS, density.dim)} in all, or let jaxbf.fit sample the model."
         )
     columns = [np.array(draws[b.name], float).reshape(np.prod(shape), -1) for b in density.blocks]
@@ -47,7 +48,7 @@ def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def log_joint(job: Job, cell: Cells, points: np.ndarray) -> np.ndarray:
     """One cell's log density at (n, dim) points."""
-    return sum(job.programs.evaluate(cell, points, name) for name in JOINT)
+    return np.add(*(job.programs.evaluate(cell, points, name) for name in JOINT))
 
 
 def _unpack(source: Any) -> tuple[Mapping[str, Any], Any]:
@@ -61,7 +62,7 @@ def _unpack(source: Any) -> tuple[Mapping[str, Any], Any]:
         draws = {
             k: v.transpose("chain", "draw", ...) for k, v in source.posterior.data_vars.items()
         }
-        return draws, statistics["diverging"] if "diverging" in statistics else None
+        return draws, statistics.get("diverging")
     if isinstance(source, Mapping):
         return source, None
     raise TypeError(
@@ -75,7 +76,8 @@ def _common_shape(part: Part, draws: Mapping[str, Any]) -> tuple[int, ...]:
     for name in part.model.fixed:
         if name in draws and np.ptp(np.asarray(draws[name]), axis=(0, 1)).any():
             raise ModelError(
-                f"The draws vary {name!r}, which {part.model.name} fixes. Give the null's own draws."
+                f"The draws vary {name!r}, which {part.model.name} fixes. Give the null's own "
+                "draws."
             )
     for block in part.cells.density.blocks:
         if block.name not in draws:
@@ -118,6 +120,7 @@ def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> None:
             site = cell.density.coordinate_name(int(scores.argmax()))
             raise ModelError(
                 f"The draws of {site!r} are not from the posterior of {part.model.name}: its "
-                f"gradients there are off by {min(scores.max(), 9999):.0f} standard errors. Check that the "
+                f"gradients there are off by {min(scores.max(), 9999):.0f} standard errors. Check "
+                "that the "
                 "priors and data are those that were sampled, or use jaxbf.fit."
             )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import Problem, judge
+from jaxbf._checks import MAX_DIVERGENT, Problem, judge
 from jaxbf._engine import SEGMENT
 from jaxbf._estimate.chains import Chains, convergence
 
@@ -58,6 +58,7 @@ class Anchor:
     wanted: int = 0
     cost: float = 0.0
     num_repairs: int = 0
+    has_diverged: bool = False
     given_up: bool = False
     log_ml: float = math.nan
     variance: float = math.nan
@@ -130,4 +131,7 @@ class Anchor:
             "overlap": float(bridge.overlap),
             "jackknife": math.sqrt(core.jackknife_variance(bridge.influence) / self.variance),
         }
+        if self.has_diverged and self.diagnostics["divergent"] <= MAX_DIVERGENT:
+            # Smaller steps hide a funnel better than they cure it, so the bar is now higher.
+            self.diagnostics["relapse"] = self.diagnostics["divergent"]
         self.problems = judge(self.diagnostics)

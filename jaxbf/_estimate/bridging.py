@@ -16,6 +16,7 @@ from jaxbf._checks import judge
 from jaxbf._engine import BUNDLE, SEGMENT, blank_gaussian, bundle
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate.anchor import Anchor, Tally
+from jaxbf._estimate.funnels import watch_for_funnel
 from jaxbf._estimate.job import Job
 from jaxbf._model import Cells
 from jaxbf._settings import Bridge
@@ -27,7 +28,6 @@ Item = TypeVar("Item")
 
 PILOT_DRAWS = 2048
 MAX_TRAINING_DRAWS = 6144
-_MAX_REPAIRS = 3
 
 
 def grouped(items: Iterable[Item], key_fn: Callable[[Item], Any]) -> Iterator[list[Item]]:
@@ -124,6 +124,7 @@ def _adopt(job: Job, anchor: Anchor) -> None:
     if length >= 2 * SEGMENT and length * job.num_chains >= PILOT_DRAWS / 2:
         segments = _segments(flat[ends[:, None] + 1 - length + np.arange(length)])
         gradients = job.programs.evaluate(anchor.chains.cell, _rows(segments), "gradient")
+        watch_for_funnel(anchor.chains.cell.density, segments, gradients)
         anchor.record(segments)
         _cross_fit(job, [(anchor, segments, gradients.reshape(segments.shape))])
 
@@ -208,14 +209,18 @@ def _repair(anchor: Anchor) -> None:
     codes = {problem.code for problem in anchor.problems}
     if not codes or not anchor.can_grow:
         return
+    diverged = bool(codes & {"divergent", "relapse"})
     stuck = anchor.diagnostics["rhat"] > 1.2 and anchor.num_repairs == 0
-    if ("divergent" in codes or stuck) and anchor.num_repairs < _MAX_REPAIRS:
-        if "divergent" in codes:
-            anchor.chains.target_accept_prob = 1 - (1 - anchor.chains.target_accept_prob) / 3
+    if (diverged or stuck) and anchor.num_repairs < sampling.MAX_REPAIRS:
+        if diverged:
+            anchor.chains.answer_divergences()
+            anchor.has_diverged = True
         anchor.tally, anchor.tuned, anchor.wanted = Tally(), False, 0
         anchor.num_repairs += 1
-    elif codes & {"divergent", "non_finite"} or (
-        anchor.diagnostics["rhat"] > 1.2 and anchor.num_draws >= 4 * PILOT_DRAWS
+    elif (
+        diverged
+        or "non_finite" in codes
+        or (anchor.diagnostics["rhat"] > 1.2 and anchor.num_draws >= 4 * PILOT_DRAWS)
     ):
         anchor.given_up = True
     else:

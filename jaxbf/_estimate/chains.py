@@ -13,11 +13,13 @@ import numpy as np
 from jaxbf import core
 from jaxbf._checks import scatter
 from jaxbf._engine import SEGMENT, blank_gaussian
+from jaxbf._estimate.funnels import Funnel, watch_for_funnel
 from jaxbf._estimate.job import Job
 from jaxbf._model import Cells, Density
 from jaxbf.core._gaussian import fisher_variance
 
 DEFAULT_WARMUP = 150
+MAX_REPAIRS = 3
 _NUM_STARTS = 32
 # Each window's share of the warm-up, and the longest trajectory in it.
 _WINDOWS = ((0.05, 8.0), (0.05, 16.0), (0.1, 32.0), (0.15, 128.0), (0.2, np.inf), (0.25, np.inf))
@@ -56,6 +58,12 @@ class Chains:
     def keys(self, count: int) -> np.ndarray:
         return self.rng.integers(2**32, size=(count, 2), dtype=np.uint32)
 
+    def answer_divergences(self) -> None:
+        """Have the next warm-up choose smaller steps, unless there are sites to non-centre."""
+        if self.cell.density.centred:
+            raise Funnel(self.cell.density, self.cell.density.centred)
+        self.target_accept_prob = 1 - (1 - self.target_accept_prob) / 3
+
     def place(self, summits: core.Summit) -> None:
         """Put the chains at these points."""
         self.state = core.Chain(*summits, np.full(len(summits.position), 0.25))
@@ -74,7 +82,7 @@ def lanes_of(group: Sequence[Chains], counts: Any) -> Cells:
 def _split(batch: Any, count: int) -> list[Any]:
     leaves, structure = jax.tree.flatten(batch)
     return [
-        structure.unflatten(parts)
+        jax.tree.unflatten(structure, parts)
         for parts in zip(*(np.split(x, count) for x in leaves), strict=True)
     ]
 
@@ -200,6 +208,7 @@ def warm_up(job: Job, group: Sequence[Chains], effort: int = 1) -> None:
         step_size = np.full(job.num_chains, np.median(chains.state.step_size))
         chains.state = chains.state._replace(step_size=step_size)
         chains.recent.append(jax.tree.map(np.copy, draws))
+        watch_for_funnel(chains.cell.density, chains.recent[0].position, chains.recent[0].gradient)
 
 
 def _adapt(chains: Chains, draws: core.Draws, diagonal: bool) -> bool:

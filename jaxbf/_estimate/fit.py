@@ -10,13 +10,14 @@ import jax
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import judge, validate, warn_of
+from jaxbf._checks import MAX_DIVERGENT, judge, validate, warn_of
 from jaxbf._engine import Programs, open_engine
 from jaxbf._errors import ModelError
 from jaxbf._estimate import adoption
 from jaxbf._estimate import chains as sampling
+from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job, open_job
-from jaxbf._model import Cells, Model, Part, trace_models
+from jaxbf._model import Model, Part, trace_models
 from jaxbf._settings import NUTS
 from jaxbf.results._display import Printable, Report
 
@@ -40,6 +41,8 @@ class Fit(Printable):
         The same draws, flat and unconstrained, as `jaxbf.core` takes them.
     seed
         ``None`` for adopted draws.
+    part
+        Internal: the traced model that ``positions`` belong to.
     """
 
     model: Model
@@ -49,7 +52,7 @@ class Fit(Printable):
     seed: int | None
     diagnostics: Mapping[str, Any]
     problems: tuple[str, ...]
-    _cell: Cells
+    part: Part
 
     @property
     def reliable(self) -> bool:
@@ -74,23 +77,26 @@ class Fit(Printable):
         with open_job(sampler=None, seed=0, progress=False) as job:
             part = _trace(job, model)
             positions, diverging = adoption.adopt(job, part, draws)
-            result = _assemble(job, part, positions, diverging, None)
+            result = _assemble(job, model, part, positions, diverging, None)
         warn_of(result.problems)
         return result
 
     def positions_for(self, job: Job, part: Part) -> np.ndarray:
         """Internal: the draws, for a fresh trace of the model."""
-        if part.cells.density.blocks != self._cell.density.blocks:
+        if part.cells.density.blocks != self.part.cells.density.blocks:
             raise ModelError(
                 f"The sites of {self.model.name} have changed since it was fitted. Fit it again."
             )
         # What the model closes over may have changed in the meantime.
-        if not part.cells.same_as(self._cell):
+        if not part.cells.same_as(self.part.cells):
             points = self.positions[:, -1]
-            now, then = (adoption.log_joint(job, cell, points) for cell in (part.cells, self._cell))
+            now, then = (
+                adoption.log_joint(job, cell, points) for cell in (part.cells, self.part.cells)
+            )
             if not np.allclose(now - then, now[0] - then[0], atol=1e-6):
                 raise ModelError(
-                    f"The data or priors of {self.model.name} have changed since it was fitted. Fit it again."
+                    f"The data or priors of {self.model.name} have changed since it was fitted. "
+                    "Fit it again."
                 )
         return self.positions
 
@@ -110,7 +116,7 @@ class Fit(Printable):
         columns = [array.reshape(*array.shape[:2], -1) for array in self.draws.values()]
         values = np.concatenate(columns, axis=-1, dtype=float).transpose(2, 0, 1).copy()
         with open_engine() as engine:
-            rhat, bulk, tail = Programs(engine).summarise(self._cell, values)
+            rhat, bulk, tail = Programs(engine).summarise(self.part.cells, values)
         flat = values.reshape(len(values), -1)
         quantiles = np.quantile(flat, [0.025, 0.5, 0.975], axis=1)
         table = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
@@ -167,19 +173,33 @@ def fit(
     """
     with open_job(sampler=sampler, seed=seed, progress=progress) as job:
         part = _trace(job, model)
-        num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
-        job.plan(job.num_chains * (sampling.DEFAULT_WARMUP + num_samples))
-        # A stream that no estimator uses, so that draws added later are not these over again.
-        chains = sampling.Chains(part.cells, job.stream(2**32), job.sampler.target_accept_prob)
-        sampling.prepare_sampling(job, part.cells)
-        sampling.start(job, [chains])
-        if chains.state is None:
-            raise ModelError(f"{model.name}: {judge({'starts': 0})[0].text}")
-        sampling.warm_up(job, [chains])
-        (draws,) = sampling.advance(job, [chains], num_samples, gradients=False)
-        result = _assemble(job, part, draws.position, draws.diverging, job.seed)
+        while True:
+            try:
+                draws = _sample(job, part)
+                break
+            except Funnel as funnel:
+                part = _trace(job, part.model.non_centring(funnel.sites))
+        result = _assemble(job, model, part, draws.position, draws.diverging, job.seed)
     warn_of(result.problems)
     return result
+
+
+def _sample(job: Job, part: Part) -> core.Draws:
+    num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
+    job.plan(job.num_chains * (sampling.DEFAULT_WARMUP + num_samples))
+    # A stream that no estimator uses, so that draws added later are not these over again.
+    chains = sampling.Chains(part.cells, job.stream(2**32), job.sampler.target_accept_prob)
+    sampling.prepare_sampling(job, part.cells)
+    sampling.start(job, [chains])
+    if chains.state is None:
+        raise ModelError(f"{part.model.name}: {judge({'starts': 0})[0].text}")
+    for _ in range(sampling.MAX_REPAIRS + 1):
+        sampling.warm_up(job, [chains])
+        (draws,) = sampling.advance(job, [chains], num_samples, gradients=False)
+        if draws.diverging.mean() <= MAX_DIVERGENT:
+            break
+        chains.answer_divergences()
+    return draws
 
 
 def _trace(job: Job, model: Any) -> Part:
@@ -198,7 +218,12 @@ def _trace(job: Job, model: Any) -> Part:
 
 
 def _assemble(
-    job: Job, part: Part, positions: np.ndarray, diverging: np.ndarray, seed: int | None
+    job: Job,
+    model: Model,
+    part: Part,
+    positions: np.ndarray,
+    diverging: np.ndarray,
+    seed: int | None,
 ) -> Fit:
     density, shape = part.cells.density, positions.shape[:2]
     values = job.programs.evaluate(part.cells, positions.reshape(-1, density.dim), "values")
@@ -216,4 +241,4 @@ def _assemble(
     problems = tuple(problem.text for problem in judge(diagnostics))
     for array in (positions, diverging, *jax.tree.leaves(draws)):
         array.flags.writeable = False
-    return Fit(part.model, draws, diverging, positions, seed, diagnostics, problems, part.cells)
+    return Fit(model, draws, diverging, positions, seed, diagnostics, problems, part)

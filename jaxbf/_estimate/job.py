@@ -58,7 +58,7 @@ class Job:
 
 @contextmanager
 def open_job(
-    *, sampler: Any, seed: Any, progress: bool, method: Any = None, precision: Any = 0.02
+    sampler: Any, seed: Any, progress: bool, method: Any = None, precision: Any = 0.02
 ) -> Iterator[Job]:
     """Check the options of a public call, and open its engine."""
     if not isinstance(sampler, NUTS | None):

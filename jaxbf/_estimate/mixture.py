@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxbf import core
 from jaxbf._checks import judge
-from jaxbf._engine import SEGMENT, bundle, spread_over
+from jaxbf._engine import SEGMENT, bundle
 from jaxbf._estimate.anchor import Anchor
 from jaxbf._estimate.job import Job
 from jaxbf._model import Cells
@@ -43,9 +43,8 @@ class PooledCells(NamedTuple):
 
 def prepare_reweighting(job: Job, cells: Cells) -> None:
     """Start compiling the program that reweights these cells."""
-    kernel, chunk = job.programs.weigh(cells)
     lanes = bundle(np.zeros((1, SEGMENT, cells.density.dim))), bundle(np.zeros((1, SEGMENT)))
-    job.engine.prepare(kernel, spread_over(cells, 0, chunk, 1), lanes)
+    job.engine.prepare(*job.programs.weigh(cells, 0, 1, *lanes))
 
 
 class Mixture:

@@ -219,7 +219,7 @@ def _ranks(part: Part) -> np.ndarray:
 
 
 def _landmarks(places: np.ndarray) -> np.ndarray:
-    """The first anchors: the centre and the corners, since weights cannot reveal what lies beyond."""
+    """The first anchors: the centre, and the corners, beyond which no weight can see."""
     width = places.shape[1]
     corners = np.array(list(itertools.product((0, 1), repeat=width)) if width <= 4 else []).reshape(
         -1, width

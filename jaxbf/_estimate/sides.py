@@ -16,6 +16,7 @@ from jaxbf._estimate import bridging
 from jaxbf._estimate.anchor import Anchor
 from jaxbf._estimate.chains import Chains, prepare_sampling
 from jaxbf._estimate.fit import Fit
+from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job
 from jaxbf._estimate.mixture import prepare_reweighting
 from jaxbf._estimate.pool import DIAGNOSTICS, Pool
@@ -40,6 +41,13 @@ class Side:
     parts: list[Part] = field(default_factory=list)
     pools: list[Pool] = field(default_factory=list)
 
+    def avoiding(self, funnel: Funnel) -> Source:
+        """The source to try next. A fit's draws are dropped, since they missed the neck."""
+        model = model_of(self.source)
+        if model is None or all(part.cells.density is not funnel.density for part in self.parts):
+            return self.source
+        return model.non_centring(funnel.sites)
+
     def data(self, job: Job, row: int = 0) -> Observations:
         """The data that the model observes in a row."""
         if isinstance(self.source, MarginalLikelihood):
@@ -53,11 +61,12 @@ def model_of(source: Any) -> Model | None:
     if not isinstance(source, Model | Fit | MarginalLikelihood):
         hint = " Wrap it with its inputs: jaxbf.Model(fn, ...)." if callable(source) else ""
         raise TypeError(
-            f"Expected a Model, a Fit or a marginal likelihood, but got {type(source).__name__}.{hint}"
+            "Expected a Model, a Fit or a marginal likelihood, but got "
+            f"{type(source).__name__}.{hint}"
         )
-    return (
-        source.model if isinstance(source, Fit) else source if isinstance(source, Model) else None
-    )
+    if isinstance(source, Fit):
+        return source.part.model
+    return source if isinstance(source, Model) else None
 
 
 def estimate(
@@ -67,9 +76,16 @@ def estimate(
     share_draws: bool = True,
 ) -> list[Side]:
     """Check the question, then estimate each source at every row of ``columns``."""
-    columns = columns or {}
-    sides = _trace(sources, columns)
-    _require_effect(sides, columns)
+    while True:
+        sides = _trace(sources, columns or {})
+        _require_effect(sides, columns or {})
+        try:
+            return _estimate(job, sides, share_draws)
+        except Funnel as funnel:
+            sources = [side.avoiding(funnel) for side in sides]
+
+
+def _estimate(job: Job, sides: list[Side], share_draws: bool) -> list[Side]:
     job.expect_targets(
         sum(1 if share_draws else p.cells.size for side in sides for p in side.parts)
     )
@@ -152,7 +168,7 @@ def _require_same_data(job: Job, first: Side, second: Side) -> None:
             varies = any(at + 1 in reaching for at in part.cells.varying)
             codes[0, part.rows], codes[1, part.rows] = index, part.cell_of_row * varies
     joint = np.ravel_multi_index(tuple(variant.reshape(4, -1)), variant.max(axis=-1).ravel() + 1)
-    for row in np.unique(joint, return_index=True)[1]:
+    for row in np.unique(joint, return_index=True)[1].tolist():
         require_same_data(first.data(job, row), second.data(job, row), (first.name, second.name))
 
 

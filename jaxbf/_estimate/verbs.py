@@ -39,8 +39,7 @@ def marginal_likelihood(
     ModelError
         Before any sampling, if the model or its data leave the answer undefined.
     """
-    options = {"sampler": sampler, "seed": seed, "progress": progress}
-    with open_job(method=method, precision=precision, **options) as job:
+    with open_job(sampler, seed, progress, method, precision) as job:
         (side,) = estimate(job, [model_or_fit])
         result = MarginalLikelihood(
             log_ml=float(side.log_ml[0]),
@@ -77,8 +76,7 @@ def bayes_factor(
     ModelError
         Before any sampling, if a model is ill-posed or the two observe different data.
     """
-    options = {"sampler": sampler, "seed": seed, "progress": progress}
-    with open_job(method=method, precision=precision, **options) as job:
+    with open_job(sampler, seed, progress, method, precision) as job:
         top, bottom = sides = estimate(job, [numerator, denominator])
     result = BayesFactor(
         log_bf=float(top.log_ml[0] - bottom.log_ml[0]),

@@ -1,5 +1,6 @@
 """A model traced to a log density of one flat, unconstrained vector."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +15,12 @@ from jaxbf._model.graph import Graph, trace_graph
 from jaxbf._model.validity import Check, refuse_ill_posed, value_checks
 
 JOINT = ("log_prior", "log_likelihood")
+_SCALE = "scale of "
 _MAX_DENSITIES = 32
 _densities: dict[Hashable, "Density"] = {}
 
-Call = Callable[[Sequence[Any]], tuple[Callable[[], Any], dict[str, Any]]]
-"""From traced arguments to the model, ready to call, and the values of its fixed sites."""
+Call = Callable[[Sequence[Any]], sites.Run]
+"""From traced arguments to the model, ready to call."""
 
 
 class Block(NamedTuple):
@@ -56,6 +58,14 @@ class Density:
     def dim(self) -> int:
         return self.blocks[-1].stop if self.blocks else 0
 
+    @functools.cached_property
+    def centred(self) -> frozenset[str]:
+        """The location-scale sites whose scale depends on other parameters."""
+        scales = (name for name in self.graph.shapes if name.startswith(_SCALE))
+        return frozenset(
+            n.removeprefix(_SCALE) for n in scales if 0 in self.graph.inputs_reaching([n], {})
+        )
+
     def log_joint(self, args: Sequence[Any]) -> Callable[[Any], Any]:
         """The log of prior times likelihood, as a function of the position."""
         return lambda position: sum(self.graph.function(*JOINT)(position, *args))
@@ -65,15 +75,15 @@ class Density:
         return next(block.name for block in self.blocks if index < block.stop)
 
 
-def find_sites(call: Call, args: Sequence[Any], inspect: Callable[[dict, dict], Any]) -> Any:
-    """``inspect(sites, fixed)`` on an abstract run of the model. It must return no arrays."""
+def find_sites(call: Call, args: Sequence[Any], inspect: Callable[[dict, sites.Run], Any]) -> Any:
+    """``inspect(sites, run)`` on an abstract run of the model. It must return no arrays."""
     found = []
 
-    def run(*values: Any) -> None:
-        model, fixed = call(values)
-        found.append(inspect(sites.discover(model, fixed), fixed))
+    def look(*values: Any) -> None:
+        run = call(values)
+        found.append(inspect(sites.discover(run), run))
 
-    jax.eval_shape(run, *args)
+    jax.eval_shape(look, *args)
     return found[0]
 
 
@@ -96,8 +106,8 @@ def trace_density(
     flags
         The position among them of each flag, and its value.
     """
-    blocks = find_sites(call, args, lambda found, fixed: _lay_out(found, fixed, switchable))
-    given = call(args)[1]
+    blocks = find_sites(call, args, lambda found, run: _lay_out(found, run, switchable))
+    given = call(args).fixed
     switched = [block for block in blocks if block.name in switchable]
     extra = []
     for block in switched:
@@ -107,13 +117,15 @@ def trace_density(
     factors: list[str] = []
 
     def evaluate(position: Any, *values: Any) -> dict[str, Any]:
-        model, fixed = call(values[: len(args)])
+        run = call(values[: len(args)])
         switches = {
             block.name: sites.Switch(*values[len(args) + 2 * index :][:2])
             for index, block in enumerate(switched)
         }
-        fixed = {name: value for name, value in fixed.items() if name not in switches}
-        results, checks[:], factors[:] = _evaluate(model, fixed, switches, blocks, position)
+        fixed = {name: value for name, value in run.fixed.items() if name not in switches}
+        results, checks[:], factors[:] = _evaluate(
+            run._replace(fixed=fixed), switches, blocks, position
+        )
         return results
 
     dim = blocks[-1].stop if blocks else 0
@@ -135,9 +147,9 @@ def trace_density(
 
 
 def _lay_out(
-    found: Mapping[str, sites.Site], fixed: Mapping[str, Any], switchable: Collection[str]
+    found: Mapping[str, sites.Site], run: sites.Run, switchable: Collection[str]
 ) -> tuple[Block, ...]:
-    refuse_ill_posed(found, fixed)
+    refuse_ill_posed(found, run.fixed)
     blocks: list[Block] = []
     for name, site in found.items():
         if site["free"] or name in switchable:
@@ -148,8 +160,7 @@ def _lay_out(
 
 
 def _evaluate(
-    model: Callable[[], Any],
-    fixed: Mapping[str, Any],
+    run: sites.Run,
     switches: Mapping[str, sites.Switch],
     blocks: Sequence[Block],
     position: Any,
@@ -159,7 +170,7 @@ def _evaluate(
     def latent_fn(site: sites.Site) -> Any:
         return sites.constrain(site, coordinates[site["name"]], switches.get(site["name"]))
 
-    trace = sites.run_model(model, fixed, latent_fn)
+    trace = sites.run_model(run, latent_fn)
     latents = [trace[block.name] for block in blocks]
     observed = [s for s in trace.values() if s["type"] == "sample" and s["is_observed"]]
     log_priors = [
@@ -200,6 +211,9 @@ def _evaluate(
             if name in coordinates or site["type"] == "deterministic"
         },
     }
+    for site in latents:
+        if site["name"] not in run.non_centred and (scale := sites.scale_of(site)) is not None:
+            results[_SCALE + site["name"]] = jnp.asarray(scale)
     return results, checks, [site["name"] for site in observed if sites.is_factor(site)]
 
 
@@ -212,7 +226,7 @@ def trace_inverse(
     def invert(joined: Any, *values: Any) -> dict[str, Any]:
         pieces = zip(blocks, jnp.split(joined, np.cumsum(sizes)[:-1]), strict=True)
         given = {block.name: piece.reshape(block.constrained_shape) for block, piece in pieces}
-        trace = sites.run_model(*call(values), lambda site: given[site["name"]])
+        trace = sites.run_model(call(values), lambda site: given[site["name"]])
         return {"position": _join([sites.transform_of(trace[n]).inv(v) for n, v in given.items()])}
 
     graph, constants = trace_graph(invert, [np.zeros(sum(sizes)), *args])

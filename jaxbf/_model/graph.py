@@ -31,6 +31,7 @@ class Graph:
         self.shapes = result_shapes
         self._outputs = jax.tree.unflatten(jax.tree.structure(result_shapes), jaxpr.outvars)
         self._debug_info = jaxpr.debug_info.with_unknown_names()
+        self._work: dict[tuple, tuple[int, int]] = {}
         self._functions: dict[tuple[str, ...], Callable[..., Any]] = {}
         self.fingerprint = _fingerprint(self.inputs, self.equations, jaxpr.outvars)
 
@@ -38,12 +39,22 @@ class Graph:
         """The function that computes the named results alone, as a tuple."""
         if names not in self._functions:
             outputs, structure = jax.tree.flatten(tuple(self._outputs[name] for name in names))
-            equations, _ = self._ancestry(outputs, {})
-            effects = frozenset(effect for equation in equations for effect in equation.effects)
-            jaxpr = core.Jaxpr([], self.inputs, outputs, equations, effects, self._debug_info)
-            flat_fn = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
+            flat_fn = self._callable(self.inputs, outputs, self._ancestry(outputs, {})[0])
             self._functions[names] = lambda *args: jax.tree.unflatten(structure, flat_fn(*args))
         return self._functions[names]
+
+    def stages(self, names: Iterable[str], late: Iterable[int]) -> tuple[Callable, Callable]:
+        """Split the work for some results into what the ``late`` inputs leave alone, and the rest.
+
+        Returns ``early_fn(*inputs) -> shared`` and ``late_fn(*shared, *late_inputs) -> results``.
+        """
+        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        late_inputs = [self.inputs[position] for position in late]
+        early, after, touched = self._partition(outputs, late_inputs)
+        used = _variables([*(atom for equation in after for atom in equation.invars), *outputs])
+        shared = [variable for variable in dict.fromkeys(used) if variable not in touched]
+        late_fn = self._callable([*shared, *late_inputs], outputs, after)
+        return self._callable(self.inputs, shared, early), late_fn
 
     def inputs_reaching(self, names: Iterable[str], switches: Mapping[int, bool]) -> set[int]:
         """Positions of the inputs that the named results depend on, given boolean inputs."""
@@ -53,14 +64,12 @@ class Graph:
 
     def work(self, names: Iterable[str], after: Iterable[int]) -> tuple[int, int]:
         """The total and the largest size of the values that depend on the given inputs."""
-        equations, _ = self._ancestry(jax.tree.leaves([self._outputs[n] for n in names]), {})
-        touched = {self.inputs[position] for position in after}
-        sizes = [1]
-        for equation in equations:
-            if touched.intersection(_variables(equation.invars)):
-                touched.update(equation.outvars)
-                sizes += _sizes(equation)
-        return sum(sizes), max(sizes)
+        if (key := (tuple(names), tuple(after))) not in self._work:
+            outputs = jax.tree.leaves([self._outputs[name] for name in key[0]])
+            _, equations, _ = self._partition(outputs, [self.inputs[at] for at in key[1]])
+            sizes = [1, *(size for equation in equations for size in _sizes(equation))]
+            self._work[key] = sum(sizes), max(sizes)
+        return self._work[key]
 
     def add_index_checks(self) -> list[tuple[int, ...]]:
         """Add the result ``"indices"``: the indices of every plain ``array[index]``.
@@ -77,6 +86,22 @@ class Graph:
                 limits.append(tuple(shape[axis] - sizes[axis] for axis in axes))
         self._outputs["indices"] = indices
         return limits
+
+    def _callable(self, inputs: list, outputs: list, equations: list) -> Callable[..., Any]:
+        effects = frozenset(effect for equation in equations for effect in equation.effects)
+        jaxpr = core.Jaxpr([], inputs, outputs, equations, effects, self._debug_info)
+        return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
+
+    def _partition(self, outputs: list, sources: list) -> tuple[list, list, set]:
+        """The equations that do not depend on the sources, those that do, and their variables."""
+        before, after, touched = [], [], set(sources)
+        for equation in self._ancestry(outputs, {})[0]:
+            if touched.intersection(_variables(equation.invars)):
+                touched.update(equation.outvars)
+                after.append(equation)
+            else:
+                before.append(equation)
+        return before, after, touched
 
     def _ancestry(self, outputs: list[Any], switches: Mapping[Any, bool]) -> tuple[list, set]:
         live, kept = set(_variables(outputs)), []

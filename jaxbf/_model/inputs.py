@@ -60,7 +60,8 @@ def is_number(leaf: Any) -> bool:
 
 def flatten(inputs: Mapping[str, Any]) -> tuple[list[str], list[Any], Callable[[list], dict]]:
     """The name of each leaf's input, the leaves, and the function that puts them back."""
-    names, leaves = [], []
+    names: list[str] = []
+    leaves: list[Any] = []
 
     def take(name: str, value: Any) -> Callable[[list], Any]:
         if type(value) is dict:
@@ -157,5 +158,5 @@ def with_best_roles(
     return found[0]
 
 
-def _kind(leaf: Any) -> Hashable:
+def _kind(leaf: Any) -> Any:
     return leaf if isinstance(leaf, str | bool | None) else type(leaf)

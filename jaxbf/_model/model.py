@@ -16,6 +16,7 @@ from jaxbf._errors import ModelError, suggest
 from jaxbf._model import inputs as inputs_module
 from jaxbf._model.density import Call, find_sites
 from jaxbf._model.inputs import Role, is_number, tidy
+from jaxbf._model.sites import Run
 from jaxbf._model.validity import require_sites
 
 Result = TypeVar("Result")
@@ -43,6 +44,7 @@ class Model:
         self._base_name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
         self._name: str | None = None
         self._fixed: dict[str, np.ndarray] = {}
+        self._non_centred: frozenset[str] = frozenset()
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -134,17 +136,21 @@ class Model:
             if not is_number(value) or not np.isfinite(value).all():
                 raise ModelError(f"fix({name}={sites[name]!r}): give finite numbers.")
         fixed = self._fixed | {name: value.astype(float) for name, value in values.items()}
-        name = (
+        title = (
             self._name
             and f"{self._name} ({', '.join(f'{k}={brief(v)}' for k, v in values.items())})"
         )
-        nested = self._replace(_fixed=fixed, _name=name)
+        nested = self._replace(_fixed=fixed, _name=title)
         with jax.enable_x64(True):
-            nested.read_sites(lambda found, fixed: require_sites(fixed, found))
+            nested.read_sites(lambda found, run: require_sites(run.fixed, found))
         return nested
 
-    def read_sites(self, read_fn: Callable[[dict, dict], Result]) -> Result:
-        """Internal: ``read_fn(sites, fixed)`` on an abstract run of the model."""
+    def non_centring(self, sites: Iterable[str]) -> Self:
+        """Internal: the same model, with these sites sampled as offsets in units of their scale."""
+        return self._replace(_non_centred=self._non_centred | set(sites))
+
+    def read_sites(self, read_fn: Callable[[dict, Run], Result]) -> Result:
+        """Internal: ``read_fn(sites, run)`` on an abstract run of the model."""
         return self.traced(lambda call, args: find_sites(call, args, read_fn), purpose="sites")[0]
 
     def traced(
@@ -167,10 +173,11 @@ class Model:
             values = list(map(inputs_module.cast, leaves, roles))
             traced = [position for position, role in enumerate(roles) if role <= Role.INTEGER]
 
-            def call(args: Sequence[Any]) -> tuple[Callable[[], Any], dict[str, Any]]:
+            def call(args: Sequence[Any]) -> Run:
                 given = dict(zip(traced, args, strict=True))
                 arguments = rebuild([given.get(at, value) for at, value in enumerate(values)])
-                return lambda: self._call(arguments), {k: v.copy() for k, v in self._fixed.items()}
+                fixed = {name: value.copy() for name, value in self._fixed.items()}
+                return Run(lambda: self._call(arguments), fixed, self._non_centred)
 
             result = trace_fn(call, [values[position] for position in traced])
             return result, {names[position]: slot for slot, position in enumerate(traced)}

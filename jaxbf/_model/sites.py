@@ -9,11 +9,19 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import constraints
-from numpyro.distributions.transforms import biject_to
+from numpyro.distributions.transforms import AffineTransform, Transform, biject_to
 
 from jaxbf._errors import ModelError
 
 Site: TypeAlias = dict[str, Any]
+
+
+class Run(NamedTuple):
+    """A model that is ready to call, and how to treat its sites."""
+
+    call: Callable[[], Any]
+    fixed: Mapping[str, Any]
+    non_centred: frozenset[str]
 
 
 class Switch(NamedTuple):
@@ -66,8 +74,22 @@ def shape_of(site: Site) -> tuple[int, ...]:
     return (*site["kwargs"].get("sample_shape", ()), *site["fn"].shape())
 
 
+def scale_of(site: Site) -> Any:
+    """The scale of a site that could be non-centred, or ``None``."""
+    fn = innermost(site["fn"])
+    if type(fn) is dist.MultivariateNormal:
+        return fn.scale_tril
+    families = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+    return fn.scale if type(fn) in families else None
+
+
 def transform_of(site: Site) -> Any:
     """The bijection from real space on to a latent site's support."""
+    if site["infer"].get("non_centred") and scale_of(site) is not None:
+        fn = innermost(site["fn"])
+        if isinstance(fn, dist.MultivariateNormal):
+            return _Correlate(fn.loc, fn.scale_tril)
+        return AffineTransform(fn.loc, fn.scale)
     try:
         return biject_to(site["fn"].support)
     except NotImplementedError:
@@ -83,15 +105,12 @@ def this_step(site: Site, stacked: Any, step_ndim: int) -> Any:
     return stacked[index] if index is not None and jnp.ndim(stacked) > step_ndim else stacked
 
 
-def run_model(
-    call: Callable[[], Any],
-    fixed: Mapping[str, Any],
-    latent_fn: Callable[[Site], Any],
-) -> dict[str, Site]:
-    """Trace ``call()`` with constants at the fixed sites, and ``latent_fn`` at other latents."""
+def run_model(run: Run, latent_fn: Callable[[Site], Any]) -> dict[str, Site]:
+    """Trace the model with constants at the fixed sites, and ``latent_fn`` at other latents."""
+    fixed = run.fixed
 
     def value_of(site: Site) -> Any:
-        name = site.get("name")
+        name = site.get("name", "")
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
             raise ModelError(
                 f"The plate {name!r} subsamples, and a marginal likelihood needs all the data. "
@@ -106,10 +125,12 @@ def run_model(
             value = this_step(site, fixed[name], len(shape_of(site)))
             value = fit_shape(name, value, shape_of(site))
             return value.astype(int) if site["fn"].support.is_discrete else value
+        if name in run.non_centred:
+            site["infer"] = site["infer"] | {"non_centred": True}
         return latent_fn(site)
 
     return handlers.trace(
-        _NoRandomness(handlers.substitute(call, substitute_fn=value_of))
+        _NoRandomness(handlers.substitute(run.call, substitute_fn=value_of))
     ).get_trace()
 
 
@@ -124,7 +145,7 @@ def fit_shape(name: Any, value: Any, shape: tuple[int, ...]) -> Any:
         ) from None
 
 
-def discover(call: Callable[[], Any], fixed: Mapping[str, Any]) -> dict[str, Site]:
+def discover(run: Run) -> dict[str, Site]:
     """Trace the model at an arbitrary point, to learn its sites and their shapes.
 
     Sites that a handler inside the model has given a value are marked as not ``"free"``.
@@ -136,7 +157,7 @@ def discover(call: Callable[[], Any], fixed: Mapping[str, Any]) -> dict[str, Sit
         discrete = site["fn"].support.is_discrete
         return jnp.ones(shape_of(site), int if discrete else float)
 
-    trace = run_model(call, fixed, anywhere)
+    trace = run_model(run, anywhere)
     return {name: {**site, "free": name in free} for name, site in trace.items()}
 
 
@@ -174,7 +195,7 @@ def log_likelihood_of(site: Site) -> Any:
 
 def observed_mask(site: Site) -> Any:
     """Which events of an observed site count."""
-    mask = True
+    mask: Any = True
     for layer in layers(site["fn"]):
         if isinstance(layer, dist.MaskedDistribution):
             inner = jnp.broadcast_to(layer._mask, layer.batch_shape)
@@ -203,7 +224,10 @@ def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
     fn, support = innermost(site["fn"]), site["fn"].support
     while isinstance(support, constraints.independent):
         support = support.base_constraint
-    centre, spread = 0.0, 1.5
+    centre: Any = 0.0
+    spread: Any = 1.5
+    if site["infer"].get("non_centred"):
+        return jnp.zeros(shape), jnp.ones(shape)
     try:
         if support is constraints.real and hasattr(fn, "loc") and hasattr(fn, "scale"):
             centre, spread = fn.loc, fn.scale
@@ -215,6 +239,28 @@ def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
     except (NotImplementedError, ValueError):
         centre, spread = jnp.zeros(shape), jnp.full(shape, 1.5)
     return centre.astype(float), spread.astype(float)
+
+
+class _Correlate(Transform):
+    """``loc + root @ x``, with any batch of lower-triangular roots."""
+
+    domain = codomain = constraints.real_vector
+
+    def __init__(self, loc: Any, root: Any) -> None:
+        self.loc, self.root = loc, root
+
+    def __call__(self, x: Any) -> Any:
+        return self.loc + jnp.einsum("...ij,...j->...i", self.root, x)
+
+    def _inverse(self, y: Any) -> Any:
+        return jnp.einsum("...ij,...j->...i", jnp.linalg.inv(self.root), y - self.loc)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        log_diagonal = jnp.log(jnp.diagonal(self.root, axis1=-2, axis2=-1))
+        return jnp.broadcast_to(log_diagonal, x.shape).sum(axis=-1)
+
+    def tree_flatten(self) -> Any:
+        return (self.loc, self.root), (("loc", "root"), {})
 
 
 class _NoRandomness(handlers.Messenger):

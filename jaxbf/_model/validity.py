@@ -14,7 +14,7 @@ from jaxbf._model.sites import Site, innermost, is_factor, is_latent, layers, ob
 
 
 class Check(NamedTuple):
-    """A condition on values, and what to say if it fails: ``{value}`` and ``{where}`` are filled."""
+    """A condition on values. Its message, for failure, may hold ``{value}`` and ``{where}``."""
 
     site: str
     message: str

@@ -52,8 +52,7 @@ def sensitivity(
     layout = read_grid(grid)
     columns, shape = layout.columns(), layout.shape
     sources = [numerator] if denominator is None else [numerator, denominator]
-    options = {"sampler": sampler, "seed": seed, "progress": progress}
-    with open_job(method=method, precision=precision, **options) as job:
+    with open_job(sampler, seed, progress, method, precision) as job:
         sides = estimate(job, sources, columns, share_draws)
     top, bottom = sides[0], None if denominator is None else sides[1]
     cell_problems, problems = _gather_problems(sides, columns)

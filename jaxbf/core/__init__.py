@@ -7,9 +7,9 @@ judges nothing: trouble comes back as data. Densities are over unconstrained rea
 from jaxbf.core._bridge import (
     BridgeEstimate,
     Proposal,
-    fit_proposal,
     bridge_log_ratios,
     bridge_sampling,
+    fit_proposal,
     solve_bridge,
 )
 from jaxbf.core._climb import Summit, climb

@@ -127,7 +127,11 @@ def solve_bridge(log_ratios: Array) -> BridgeEstimate:
     influence = (xp.sum(up, axis=-1) - down) / slope
     overlap = 1 / xp.maximum(xp.sum(down * down), xp.sum(up * up))
     rounding = 8 * xp.finfo(log_ratios.dtype).eps * (1 + xp.abs(origin))
-    mcse = xp.sqrt(variance_of_sum(influence) + rounding**2)
+    variance = variance_of_sum(influence)
+    # When the proposal fits very well, the error comes from rare draws in the tails, each worth
+    # about 1 / n, and none may have come up.
+    unseen = xp.minimum(down.size**-2.0, variance / 2)
+    mcse = xp.sqrt(variance + unseen + rounding**2)
     return BridgeEstimate(origin + log_ml, mcse, overlap, influence)
 
 

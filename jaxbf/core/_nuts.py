@@ -12,6 +12,9 @@ from blackjax.mcmc.metrics import default_metric
 from jaxbf.core._gaussian import Gaussian
 from jaxbf.core._namespace import Array, LogDensityFn
 
+# In posterior standard deviations. Zero density further off is the overflow of a divergence.
+_WALL_DISTANCE = 30.0
+
 
 class Chain(NamedTuple):
     """Where a chain stands: a (dim,) position, its log density and gradient, and a step size."""
@@ -95,8 +98,17 @@ def advance_chain(
         )
         # A step into a region of zero density is a plain rejection, which biases nothing.
         ends = info.trajectory_leftmost_state, info.trajectory_rightmost_state
-        hit_wall = jnp.isneginf(ends[0].logdensity) | jnp.isneginf(ends[1].logdensity)
-        row = Draws(*state, info.is_divergent & ~hit_wall, info.num_integration_steps)
+        near = [jnp.max(jnp.abs(end.position - state.position)) < _WALL_DISTANCE for end in ends]
+        hit_wall = (jnp.isneginf(ends[0].logdensity) & near[0]) | (
+            jnp.isneginf(ends[1].logdensity) & near[1]
+        )
+        row = Draws(
+            state.position,
+            state.logdensity,
+            state.logdensity_grad,
+            info.is_divergent & ~hit_wall,
+            info.num_integration_steps,
+        )
         draws = jax.tree.map(lambda rows, value: rows.at[index].set(value), draws, row)
         return state, update_tuner(tuner, info.acceptance_rate), draws
 
@@ -106,7 +118,7 @@ def advance_chain(
     tuner = start_tuner(chain.step_size)._replace(mu=log_step_size, log_step_size_avg=log_step_size)
     empty = jax.tree.map(
         lambda value: jnp.zeros((capacity, *jnp.shape(value)), jnp.result_type(value)),
-        Draws(*state, False, 0),
+        Draws(chain.position, chain.log_density, chain.gradient, False, 0),
     )
     _, tuner, draws = jax.lax.fori_loop(0, tuning.num_draws, transition, (state, tuner, empty))
     draws = draws._replace(

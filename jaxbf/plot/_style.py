@@ -1,5 +1,6 @@
 """What all figures share: colours, the Bayes factor's axis, and text that stays text."""
 
+import itertools
 import math
 import textwrap
 from typing import TYPE_CHECKING, Any
@@ -33,7 +34,8 @@ def new_axes(ax: "Axes | None") -> "Axes":
 def ratio_ticks(low: float, high: float) -> tuple[np.ndarray, list[str]]:
     """Ticks between two log ratios, as logs, with labels such as 1/10, 1/3, 1, 3 and 10."""
     first, last = math.floor(low / math.log(10)), math.ceil(high / math.log(10))
-    stride = math.ceil((last - first) / 8)
+    strides = (lead * 10**power for power in itertools.count() for lead in (1, 2, 5))
+    stride = next(stride for stride in strides if last - first <= 9 * stride)
     powers = range(first - first % stride, last + 1, stride)
     marks = {power * math.log(10): _power_label(power) for power in powers}
     if last - first <= 6 and max(-first, last) <= 5:
