@@ -26,12 +26,12 @@ def test_both_mappings(chain_method, share_draws):
 def test_batched_programs_lower_for_cuda_without_callbacks(monkeypatch):
     texts, prepare = {}, Engine.prepare
 
-    def spy(engine, kernel, cells, lanes):
+    def spy(engine, kernel, cells, lanes, *options):
         if kernel.fn.__name__ not in texts:
             assert kernel.width > 1
             lowered = engine.trace(kernel, cells, lanes).lower(lowering_platforms=("cuda",))
             texts[kernel.fn.__name__] = lowered.as_text()
-        return prepare(engine, kernel, cells, lanes)
+        return prepare(engine, kernel, cells, lanes, *options)
 
     monkeypatch.setattr(Engine, "prepare", spy)
     sampler = bf.NUTS(chain_method="vectorized")

@@ -1,6 +1,12 @@
 """Refusals before sampling, and verdicts after it."""
 
-from jaxbf._checks.inputs import observations, require_same_data, scatter, validate
+from jaxbf._checks.inputs import (
+    observations,
+    prepare_validation,
+    require_same_data,
+    scatter,
+    validate,
+)
 from jaxbf._checks.verdict import MAX_DIVERGENT, Problem, judge, warn_of
 
 __all__ = [
@@ -8,6 +14,7 @@ __all__ = [
     "Problem",
     "judge",
     "observations",
+    "prepare_validation",
     "require_same_data",
     "scatter",
     "validate",

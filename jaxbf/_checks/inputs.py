@@ -36,6 +36,12 @@ def _inspect(
     )
 
 
+def prepare_validation(programs: Programs, cells: Cells) -> None:
+    """Start compiling what `validate` runs."""
+    lanes = np.zeros((1, cells.density.dim)), np.zeros(1)
+    programs.engine.prepare(programs.inspect(cells.density), cells, lanes)
+
+
 def validate(programs: Programs, part: Part) -> np.ndarray:
     """Raise unless every cell passes every check at some parameter value.
 

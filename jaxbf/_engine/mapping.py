@@ -1,6 +1,7 @@
 """The one place that compiles kernels, and maps their lanes on to threads or ``vmap``."""
 
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,14 +27,14 @@ class Kernel:
     ----------
     width
         Lanes in one call of the compiled program. More than one go under ``vmap``.
-    quick
-        Compile quickly rather than well, for a program that runs only briefly.
+    effort
+        The CPU compiler's optimisation level: low for a program that runs only briefly.
     """
 
     fn: Callable[..., Any]
     options: tuple[tuple[str, Any], ...] = ()
     width: int = 1
-    quick: bool = False
+    effort: int = 1
 
 
 @dataclass(frozen=True)
@@ -62,21 +63,21 @@ class Engine:
             return [fn(items[0])]
         return list(self.threads.map(jax.enable_x64(True)(fn), items))
 
-    def prepare(self, kernel: Kernel, cells: Cells, lanes: Any) -> Future:
-        """Start compiling in the background, unless that has been done for these shapes."""
+    def prepare(self, kernel: Kernel, cells: Cells, lanes: Any, start: bool = True) -> Any:
+        """Start compiling in the background, unless that has been done for these shapes.
+
+        Returns the future of the program. Without ``start`` it is only lowered.
+        """
         cells = _canonical(kernel, cells)
-        shapes = self._shapes(kernel, cells, lanes)
-        key: tuple = (kernel, self.device, cells.varying if kernel.width > 1 else None)
-        key += (tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)),)
+        shapes = jax.tree.leaves(self._shapes(kernel, cells, lanes))
+        varying = cells.varying if kernel.width > 1 else None
+        key = kernel, self.device, varying, tuple((leaf.shape, leaf.dtype) for leaf in shapes)
         programs = cells.density.programs
-        if key not in programs or programs[key].cancelled():
-            lowered = self.trace(kernel, cells, lanes).lower()
-            options = (
-                {"xla_backend_optimization_level": 0}
-                if kernel.quick and not self.accelerated
-                else {}
-            )
-            programs[key] = self.threads.submit(lowered.compile, options)
+        if key not in programs or (isinstance(programs[key], Future) and programs[key].cancelled()):
+            programs[key] = self.trace(kernel, cells, lanes).lower()
+        if start and not isinstance(programs[key], Future):
+            options = {} if self.accelerated else {"xla_backend_optimization_level": kernel.effort}
+            programs[key] = self.threads.submit(programs[key].compile, options)
         return programs[key]
 
     def trace(self, kernel: Kernel, cells: Cells, lanes: Any) -> Any:
@@ -161,9 +162,13 @@ def open_engine(chain_method: str | None = None) -> Iterator[Engine]:
     vectorized = chain_method == "vectorized" if chain_method else device.platform != "cpu"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = ThreadPoolExecutor(cores, thread_name_prefix="jaxbf")
+    thresholds = gc.get_threshold()
     try:
+        # Tracing makes objects so fast that full collections would take a tenth of a first call.
+        gc.set_threshold(20_000, *thresholds[1:])
         # The threads already fill the cores, and those of BLAS would spin against them.
         with jax.enable_x64(True), _blas().limit(limits=1, user_api="blas"):
             yield Engine(device, vectorized, threads)
     finally:
+        gc.set_threshold(*thresholds)
         threads.shutdown(cancel_futures=True)

@@ -58,19 +58,21 @@ class Programs:
 
     def _batch(self, size: int, most: int) -> int:
         """Points under one inner ``vmap``: on a CPU, as many as stay in the cache."""
-        return _fit(2**22 if self.engine.accelerated else 2**16, size, most)
+        return _fit(2**22 if self.engine.accelerated else 2**18, size, most)
 
     def inspect(self, density: Density, explain: bool = False) -> Kernel:
         width = _fit(2**23 if self.engine.accelerated else 2**16, _footprint(density), 1024)
-        return Kernel(kernels.inspect, (("explain", explain),), max(width, 2), quick=True)
+        return Kernel(kernels.inspect, (("explain", explain),), max(width, 2), effort=0)
 
     def climb(self, density: Density) -> Kernel:
         width = self._width(_footprint(density) + 16 * density.dim, 512, 8192)
-        return Kernel(kernels.climb, width=width, quick=density.graph.work(JOINT, [0])[0] < 2**16)
+        return Kernel(
+            kernels.climb, width=width, effort=int(density.graph.work(JOINT, [0])[0] > 2**17)
+        )
 
     def advance(self, density: Density, max_tree_depth: int) -> Kernel:
         width = self._width(_footprint(density) + SEGMENT * density.dim, 512, 8192)
-        return Kernel(kernels.advance, (("max_tree_depth", max_tree_depth),), width)
+        return Kernel(kernels.advance, (("max_tree_depth", max_tree_depth),), width, effort=2)
 
     def bridge(self, density: Density, warp: bool) -> Kernel:
         size = 2 * (1 + NUM_PROPOSALS) * _footprint(density)

@@ -149,8 +149,13 @@ def _cross_fit(job: Job, items: list[tuple[Anchor, np.ndarray, np.ndarray]]) -> 
         for fold in range(NUM_FOLDS):
             tasks.append((anchor, folds[fold]))
             trainings.append([*warm, (folds[training_fold(fold)], slopes[training_fold(fold)])])
-    log_ratios = _bridge(job, tasks, job.engine.each(_fit_proposal, trainings))
+    proposals = job.engine.each(_fit_proposal, trainings)
+    log_ratios = _bridge(job, tasks, proposals)
     for index, (anchor, segments, _) in enumerate(items):
+        anchor.tally.proposal, anchor.tally.fitted_at = (
+            proposals[NUM_FOLDS * index],
+            anchor.num_draws // 2,
+        )
         joined = np.concatenate(log_ratios[NUM_FOLDS * index : NUM_FOLDS * (index + 1)])
         anchor.tally.log_ratios.append(joined.reshape(*segments.shape[:3], -1))
 
@@ -162,7 +167,9 @@ def _extend(job: Job, group: list[Anchor]) -> None:
             tally.training = []
 
     tallies = [anchor.tally for anchor in group]
-    job.engine.each(refit, [t for t in tallies if t.training and t.num_draws >= 2 * t.fitted_at])
+    # A better proposal pays only if many draws are still to come.
+    eager = [anchor.tally for anchor in group if _outstanding(job, anchor) > PILOT_DRAWS / 2]
+    job.engine.each(refit, [t for t in eager if t.training and t.num_draws >= 2 * t.fitted_at])
     # A few segments at a time keep the cores busy, and memory flat.
     step = math.ceil(4 * BUNDLE / job.num_chains / len(group))
     step = min(step, min(math.ceil(_outstanding(job, a) / job.num_chains / SEGMENT) for a in group))
@@ -177,7 +184,7 @@ def _extend(job: Job, group: list[Anchor]) -> None:
     log_ratios = _bridge(job, tasks, [tally.proposal for tally in tallies])
     for tally, draws, ratios in zip(tallies, batch, log_ratios, strict=True):
         tally.log_ratios.append(ratios.reshape(job.num_chains, step, SEGMENT, -1))
-        if tally.training:
+        if tally.training and tally.num_draws <= 2 * MAX_TRAINING_DRAWS:
             tally.training.append((draws.position, draws.gradient))
 
 

@@ -173,14 +173,17 @@ def convergence(density: Density, means: np.ndarray, squares: np.ndarray) -> dic
     }
 
 
-def prepare_sampling(job: Job, cell: Cells) -> None:
+def prepare_sampling(job: Job, cell: Cells, start: bool = True) -> None:
     """Start compiling the sampler, which takes longest, while other things go on."""
     density, point = cell.density, np.zeros((1, cell.density.dim))
     dummy = Chains(cell, np.random.default_rng(0), 0.8)
     dummy.place(core.Summit(point, np.zeros(1), point))
     kernel = job.programs.advance(density, job.sampler.max_tree_depth)
-    job.engine.prepare(kernel, cell, advance_lanes([dummy], 1, False, np.inf))
-    job.engine.prepare(job.programs.climb(density), cell, (point, np.zeros(1, int), np.zeros(1)))
+    job.engine.prepare(kernel, cell, advance_lanes([dummy], 1, False, np.inf), start)
+    if start:
+        job.engine.prepare(
+            job.programs.climb(density), cell, (point, np.zeros(1, int), np.zeros(1))
+        )
 
 
 def warm_up(job: Job, group: Sequence[Chains], effort: int = 1) -> None:

@@ -10,7 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxbf._checks import Problem, judge, observations, require_same_data, validate
+from jaxbf._checks import (
+    Problem,
+    judge,
+    observations,
+    prepare_validation,
+    require_same_data,
+    validate,
+)
 from jaxbf._errors import ModelError, suggest
 from jaxbf._estimate import bridging
 from jaxbf._estimate.anchor import Anchor
@@ -91,6 +98,9 @@ def _estimate(job: Job, sides: list[Side], share_draws: bool) -> list[Side]:
     )
     for side in sides:
         for part in side.parts:
+            prepare_validation(job.programs, part.cells)
+            if part.cells.density.dim and not isinstance(side.source, Fit):
+                prepare_sampling(job, part.cells.take([0]), start=False)
             log_joint = validate(job.programs, part)
             if part.cells.density.dim == 0:
                 side.log_ml[part.rows], side.variance[part.rows] = log_joint[part.cell_of_row], 0

@@ -68,7 +68,10 @@ class Density:
 
     def log_joint(self, args: Sequence[Any]) -> Callable[[Any], Any]:
         """The log of prior times likelihood, as a function of the position."""
-        return lambda position: sum(self.graph.function(*JOINT)(position, *args))
+        # What depends on the data alone is computed here, outside the caller's loops.
+        early_fn, late_fn = self.graph.stages(JOINT, [0])
+        shared = early_fn(jnp.zeros(self.dim), *args)
+        return lambda position: sum(late_fn(*shared, position))
 
     def coordinate_name(self, index: int) -> str:
         """The site that a coordinate of the flat vector belongs to."""

@@ -1,5 +1,6 @@
 """Run a NumPyro model at an unconstrained point, and read its sites."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +15,16 @@ from numpyro.distributions.transforms import AffineTransform, Transform, biject_
 from jaxbf._errors import ModelError
 
 Site: TypeAlias = dict[str, Any]
+
+
+_LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+_EXACT_SUPPORT = (
+    *_LOCATION_SCALE,
+    dist.HalfNormal,
+    dist.HalfCauchy,
+    dist.Exponential,
+    dist.LKJCholesky,
+)
 
 
 class Run(NamedTuple):
@@ -79,8 +90,7 @@ def scale_of(site: Site) -> Any:
     fn = innermost(site["fn"])
     if type(fn) is dist.MultivariateNormal:
         return fn.scale_tril
-    families = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
-    return fn.scale if type(fn) in families else None
+    return fn.scale if type(fn) in _LOCATION_SCALE else None
 
 
 def transform_of(site: Site) -> Any:
@@ -173,16 +183,31 @@ def constrain(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
 def log_prior_of(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
     """A latent site's log prior density over its unconstrained coordinates."""
     transform, fn = transform_of(site), site["fn"]
-    value = transform(unconstrained)
+    value = site["value"] if switch is None else transform(unconstrained)
     if site["name"].endswith("_unobserved"):
         # obs_mask pads the site with entries that nothing uses. Unmasked, they integrate to 1.
         fn = next((x.base_dist for x in layers(fn) if isinstance(x, dist.MaskedDistribution)), fn)
-    log_prior = jnp.sum(fn.log_prob(value))
+    log_prior = jnp.sum(_trusting(fn).log_prob(value))
     log_prior += jnp.sum(transform.log_abs_det_jacobian(unconstrained, value))
     if switch is None:
         return log_prior
     idle = -0.5 * jnp.sum(unconstrained**2 + math.log(math.tau))
     return jax.lax.select_n(switch.on, log_prior, idle)
+
+
+def _trusting(fn: Any) -> Any:
+    """A prior that does not check its support, which the transform guarantees.
+
+    The checks are slow to compile. They stay on wherever a declared
+    support can be wider than the true one.
+    """
+    if type(fn) in (dist.Independent, dist.ExpandedDistribution):
+        fn = copy.copy(fn)
+        fn.base_dist, fn._validate_args = _trusting(fn.base_dist), False
+    elif type(fn) in _EXACT_SUPPORT:
+        fn = copy.copy(fn)
+        fn._validate_args = False
+    return fn
 
 
 def log_likelihood_of(site: Site) -> Any:
