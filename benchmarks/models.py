@@ -109,3 +109,54 @@ def two_proportions(intercept_mean=0.0):
     intercept = numpyro.sample("intercept", dist.Normal(intercept_mean, 0.1))
     slope = numpyro.sample("slope", dist.Normal(0, 0.5))
     numpyro.sample("y", dist.Bernoulli(logits=intercept + slope * x), obs=y)
+
+
+def funnel():
+    bounds = np.array([4.0] + [30.0] * 15)
+    x = numpyro.sample("x", dist.Uniform(-bounds, bounds))
+    rest = dist.Normal(0, jnp.exp(x[0] / 2)).log_prob(x[1:])
+    numpyro.factor("likelihood", dist.Normal().log_prob(x[0]) + rest.sum())
+
+
+def egg_box():
+    x = numpyro.sample("x", dist.Uniform(0, 10 * np.pi).expand([2]))
+    numpyro.factor("likelihood", (2 + jnp.cos(x[0] / 2) * jnp.cos(x[1] / 2)) ** 5)
+
+
+def shells(dim=2):
+    x = numpyro.sample("x", dist.Uniform(-6, 6).expand([dim]))
+    distances = jnp.linalg.norm(x - np.outer([3.5, -3.5], np.eye(dim)[0]), axis=1)
+    numpyro.factor("likelihood", jnp.logaddexp(*dist.Normal(2, 0.1).log_prob(distances)))
+
+
+MIXTURE_DATA = np.array([-4.6, -3.9, -4.3, -3.2, 0.4, -0.3, 0.1, 0.8, 4.4, 3.7, 5.1, 4.0])
+
+
+def mixture():
+    """Three unordered components, so six modes."""
+    means = numpyro.sample("means", dist.Normal(0, 5).expand([3]))
+    components = dist.MixtureSameFamily(
+        dist.Categorical(logits=np.zeros(3)), dist.Normal(means, 0.6)
+    )
+    numpyro.sample("y", components, obs=MIXTURE_DATA)
+
+
+def mixture_log_ml():
+    """Exactly: a sum over all assignments of data to components, each of them conjugate."""
+    y, labels = (
+        MIXTURE_DATA,
+        np.indices([3] * len(MIXTURE_DATA), np.int8).reshape(len(MIXTURE_DATA), -1).T,
+    )
+    total = np.sum(-0.5 * y**2 / 0.36 - 0.5 * np.log(2 * np.pi * 0.36) - np.log(3))
+    for component in range(3):
+        precision = (labels == component).sum(axis=1) / 0.36 + 1 / 25
+        total = (
+            total
+            + 0.5 * ((labels == component) @ y / 0.36) ** 2 / precision
+            - 0.5 * np.log(25 * precision)
+        )
+    return np.logaddexp.reduce(total)
+
+
+FUNNEL_LOG_ML, EGG_BOX_LOG_ML = -63.4947, 235.856
+SHELLS_LOG_ML = {2: -1.746, 10: -14.59, 30: -60.13}

@@ -1,11 +1,12 @@
 """Marginal likelihoods, Bayes factors and prior-sensitivity curves for NumPyro models."""
 
-from jaxbf import core, plot
+from jaxbf import conjugate, core, plot
 from jaxbf._errors import ModelError, ReliabilityWarning
 from jaxbf._estimate.fit import Fit, fit
-from jaxbf._estimate.verbs import bayes_factor, marginal_likelihood
+from jaxbf._estimate.savage_dickey import savage_dickey
+from jaxbf._estimate.verbs import bayes_factor, compare, marginal_likelihood
 from jaxbf._model import Model
-from jaxbf._settings import NUTS, Bridge
+from jaxbf._settings import NUTS, Bridge, Thermodynamic
 from jaxbf._sweep import sensitivity
 
 __version__ = "0.1.0"
@@ -17,10 +18,14 @@ __all__ = [
     "Model",
     "ModelError",
     "ReliabilityWarning",
+    "Thermodynamic",
     "bayes_factor",
+    "compare",
+    "conjugate",
     "core",
     "fit",
     "marginal_likelihood",
     "plot",
+    "savage_dickey",
     "sensitivity",
 ]

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Literal
+from typing import Literal, TypeAlias
+
+MAX_RUNGS = 128
 
 
 def _require_count(settings: object, field: str, minimum: int, maximum: int = 2**31) -> None:
@@ -85,3 +87,32 @@ class Bridge:
         _require_count(self, "max_draws", 1)
         if self.warp not in (True, False):
             raise ValueError(f"Bridge(warp={self.warp!r}): give True or False.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thermodynamic:
+    """Settings of thermodynamic integration.
+
+    Parameters
+    ----------
+    path
+        ``"reference"`` starts from a distribution fitted to the posterior, and is short and
+        precise. ``"prior"`` starts from the prior: far longer, but it finds and weighs modes.
+    num_rungs
+        The number of temperatures, at most 128. By default as many as keep 60% of swaps.
+    max_draws
+        The budget: draws over all rungs, for each sampled cell, counted as in `Bridge`.
+    """
+
+    path: Literal["reference", "prior"] = "reference"
+    num_rungs: int | None = None
+    max_draws: int = 8_000_000
+
+    def __post_init__(self) -> None:
+        _require_count(self, "num_rungs", 2, MAX_RUNGS)
+        _require_count(self, "max_draws", 1)
+        if self.path not in ("reference", "prior"):
+            raise ValueError(f"Thermodynamic(path={self.path!r}): give 'reference' or 'prior'.")
+
+
+Method: TypeAlias = Bridge | Thermodynamic | None

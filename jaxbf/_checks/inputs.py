@@ -12,7 +12,7 @@ _CELLS_AT_ONCE = 65_536
 
 
 def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tuple[np.ndarray, ...]:
-    """Noise and reach for the inspect program: half the points span the prior, half stay near.
+    """Noise and reach for the inspect program: most points span the prior, and some stay near.
 
     With ``widen`` they range much further, in search of a region where the density is positive.
     """
@@ -20,7 +20,7 @@ def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tupl
     if widen:
         noise += rng.standard_normal((count, 1)) * rng.choice([0, 2], (count, 1))
         noise *= 2.0 ** rng.integers(-2, 3, (count, 1))
-    return noise, np.where(np.arange(count) % 2, np.inf, 1.5)
+    return noise, np.where(np.arange(count) % 4, np.inf, 1.5)
 
 
 def _inspect(

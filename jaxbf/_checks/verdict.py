@@ -42,6 +42,16 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         "may "
         "be missed. Reparameterise so that no parameter sets the scale of others.",
     ),
+    "path_divergent": (
+        lambda share: share <= 10 * MAX_DIVERGENT,
+        "{path_divergent:.1%} of the trajectories on the last rung diverged. Reparameterise, or "
+        "raise NUTS(target_accept_prob=).",
+    ),
+    "arrivals": (
+        lambda count: count >= 100,
+        "Only {arrivals} states travelled the whole path, too few to weigh the modes. Raise "
+        "max_draws or num_rungs in Thermodynamic, or narrow the priors.",
+    ),
     "non_finite": (
         lambda share: share <= 0.002,
         "The log density is NaN at {non_finite:.1%} of the points tried, or is +inf at some. Give "
@@ -65,7 +75,7 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     "shortfall": (
         lambda ratio: ratio <= 1,
         "The budget of draws was spent before the precision was reached. Raise "
-        "Bridge(max_draws=), or ask for a larger precision.",
+        "max_draws in the method's settings, or ask for a larger precision.",
     ),
 }
 

@@ -83,6 +83,33 @@ def advance(
     )
 
 
+def temper(
+    density: Density,
+    args: Sequence[Any],
+    key: Any,
+    ladder: Any,
+    tuning: Any,
+    base: core.Proposal | None,
+    **options: Any,
+) -> tuple[core.Ladder, core.Sweeps]:
+    """`core.sweep_ladder`, from the prior, or from a reference in whitened coordinates."""
+    if base is None:
+        log_base, integrand = (density.function(args, name) for name in JOINT)
+    else:
+        log_joint = density.log_joint(args)
+
+        def log_base(noise: Any) -> Any:
+            return -0.5 * jnp.sum(noise**2)
+
+        def integrand(noise: Any) -> Any:
+            position, log_jacobian = base.bend.restore(base.normal.mean + base.normal.colour(noise))
+            return log_joint(position) + log_jacobian - base.normal.log_density_of_noise(noise)
+
+    return core.sweep_ladder(
+        _key(key), log_base, integrand, ladder, tuning, capacity=SEGMENT, **options
+    )
+
+
 def bridge(
     density: Density, args: Sequence[Any], key: Any, proposal: Any, segments: Any, **options: Any
 ) -> Any:

@@ -71,7 +71,13 @@ class Engine:
         cells = _canonical(kernel, cells)
         shapes = jax.tree.leaves(self._shapes(kernel, cells, lanes))
         varying = cells.varying if kernel.width > 1 else None
-        key = kernel, self.device, varying, tuple((leaf.shape, leaf.dtype) for leaf in shapes)
+        key = (
+            kernel,
+            self.device,
+            varying,
+            jax.tree.structure(lanes),
+            tuple((leaf.shape, leaf.dtype) for leaf in shapes),
+        )
         programs = cells.density.programs
         if key not in programs or (isinstance(programs[key], Future) and programs[key].cancelled()):
             programs[key] = self.trace(kernel, cells, lanes).lower()

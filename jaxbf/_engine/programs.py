@@ -74,6 +74,11 @@ class Programs:
         width = self._width(_footprint(density) + SEGMENT * density.dim, 512, 8192)
         return Kernel(kernels.advance, (("max_tree_depth", max_tree_depth),), width, effort=2)
 
+    def temper(self, density: Density, num_rungs: int, max_tree_depth: int) -> Kernel:
+        width = self._width(num_rungs * (_footprint(density) + 32 * density.dim), 128, 1024)
+        options = (("max_tree_depth", max_tree_depth), ("vectorized", self.engine.vectorized))
+        return Kernel(kernels.temper, options, width, effort=2)
+
     def bridge(self, density: Density, warp: bool) -> Kernel:
         size = 2 * (1 + NUM_PROPOSALS) * _footprint(density)
         batch = self._batch(size, BUNDLE * SEGMENT)

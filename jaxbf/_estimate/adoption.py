@@ -10,7 +10,9 @@ from jaxbf._checks import scatter
 from jaxbf._errors import ModelError
 from jaxbf._estimate.job import Job
 from jaxbf._model import Cells, Part
-from jaxbf._model.density import JOINT, trace_inverse
+from jaxbf._model.density import JOINT
+from jaxbf._model.readout import join
+from jaxbf._model.sites import transform_of
 
 _MIN_DRAWS = 100
 _MAX_SCORE = 7.0
@@ -26,11 +28,7 @@ def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray]:
             "at "
             f"least {max(_MIN_DRAWS, density.dim)} in all, or let jaxbf.fit sample the model."
         )
-    columns = [np.array(draws[b.name], float).reshape(np.prod(shape), -1) for b in density.blocks]
-    (inverse, args), _ = part.model.traced(
-        lambda call, args: trace_inverse(call, args, density.blocks)
-    )
-    positions = job.programs.evaluate(Cells(inverse, tuple(args)), np.hstack(columns), "position")
+    positions = unconstrain(job, part, draws, int(np.prod(shape)))
     # Draws made in float32 can sit exactly on a bound.
     positions = np.where(np.isinf(positions), np.sign(positions) * 17, positions)
     if not np.isfinite(positions).all():
@@ -44,6 +42,19 @@ def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray]:
         np.zeros(shape, bool) if diverging is None else np.array(diverging, bool).reshape(shape)
     )
     return positions.reshape(*shape, -1), diverging
+
+
+def unconstrain(job: Job, part: Part, draws: Mapping[str, Any], count: int) -> np.ndarray:
+    """The (count, dim) positions of so many values of every latent site."""
+    density = part.cells.density
+    columns = [np.array(draws[b.name], float).reshape(count, -1) for b in density.blocks]
+
+    def invert(trace: dict) -> dict:
+        latents = [trace[block.name] for block in density.blocks]
+        return {"position": join([transform_of(site).inv(site["value"]) for site in latents])}
+
+    inverse = part.at_values(invert)
+    return job.programs.evaluate(inverse, np.hstack(columns), "position")
 
 
 def log_joint(job: Job, cell: Cells, points: np.ndarray) -> np.ndarray:

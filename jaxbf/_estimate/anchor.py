@@ -1,15 +1,19 @@
 """A target with chains of its own: what has been gathered about it, and what that says."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import MAX_DIVERGENT, Problem, judge
+from jaxbf._checks import Problem
 from jaxbf._engine import SEGMENT
-from jaxbf._estimate.chains import Chains, convergence
+from jaxbf._estimate.chains import DEFAULT_WARMUP, Chains, convergence
+from jaxbf._estimate.job import Job
+
+Item = TypeVar("Item")
 
 _MAX_KEPT_NUMBERS = 2**23
 _STEPS_PER_DRAW = 64
@@ -36,10 +40,14 @@ class Anchor:
 
     Attributes
     ----------
+    tempered, path
+        Whether it is integrated along a path instead, and that `tempering.Path`.
     keep
         Whether to store draws, for other cells to reweight.
     adopted
         (chain, draw, dim) draws from a fit, until they are taken in.
+    vetted
+        Whether those draws came from chains that had looked for other modes.
     wanted
         The number of draws to reach.
     cost
@@ -50,9 +58,12 @@ class Anchor:
 
     chains: Chains
     max_draws: int
+    tempered: bool = False
+    path: Any = None
     keep: bool = False
     adopted: np.ndarray | None = None
     adopted_divergent: float = 0.0
+    vetted: bool = False
     tally: Tally = field(default_factory=Tally)
     tuned: bool = False
     wanted: int = 0
@@ -101,37 +112,29 @@ class Anchor:
         ):
             tally.kept.append(segments.copy())
         tally.num_draws += count
-        if draws is None:
-            tally.num_divergent += round(self.adopted_divergent * count)
-        else:
+        if draws is not None:
             tally.num_divergent += int(draws.diverging.sum())
-            self.cost += max(count, draws.num_steps.sum() / _STEPS_PER_DRAW)
+            self.spend(count, draws.num_steps.sum())
 
-    def assess(self) -> None:
-        """Work out the estimate and its diagnostics from all that is recorded."""
-        tally, density = self.tally, self.chains.cell.density
-        log_ratios = np.concatenate(tally.log_ratios, axis=1)
-        tally.log_ratios[:] = [log_ratios]
-        num_chains, num_segments = log_ratios.shape[:2]
-        # NaN counts as zero density, as it does for the sampler, and is reported.
-        undefined = ~(log_ratios < np.inf)
-        non_finite = 1.0 if np.isposinf(log_ratios).any() else float(undefined.mean())
-        log_ratios = np.where(undefined, -np.inf, log_ratios)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            bridge = core.solve_bridge(log_ratios.reshape(num_chains, num_segments * SEGMENT, -1))
-            influence = bridge.influence.reshape(num_chains, num_segments, SEGMENT).sum(axis=-1)
-            moments = np.concatenate(tally.moments, axis=1).transpose(2, 3, 0, 1)
-        self.log_ml, self.variance = float(bridge.log_ml), float(bridge.mcse) ** 2
-        self.influence = influence * bridge.mcse / (np.linalg.norm(influence) + 1e-300)
-        self.diagnostics = {
-            "num_draws": tally.num_draws,
-            **convergence(density, *moments),
-            "divergent": tally.num_divergent / tally.num_draws,
-            "non_finite": non_finite,
-            "overlap": float(bridge.overlap),
-            "jackknife": math.sqrt(core.jackknife_variance(bridge.influence) / self.variance),
-        }
-        if self.has_diverged and self.diagnostics["divergent"] <= MAX_DIVERGENT:
-            # Smaller steps hide a funnel better than they cure it, so the bar is now higher.
-            self.diagnostics["relapse"] = self.diagnostics["divergent"]
-        self.problems = judge(self.diagnostics)
+    def spend(self, num_draws: int, num_steps: int) -> None:
+        """Charge draws to the budget."""
+        self.cost += max(num_draws, num_steps / _STEPS_PER_DRAW)
+
+    def convergence(self) -> dict[str, Any]:
+        """The worst R-hat and effective sample size so far."""
+        moments = np.concatenate(self.tally.moments, axis=1).transpose(2, 3, 0, 1)
+        return convergence(self.chains.cell.density, *moments)
+
+    def outstanding(self, job: Job) -> int:
+        """The draws that are still to come."""
+        if self.num_draws or self.given_up:
+            return max(self.wanted - self.num_draws, 0) if self.can_grow else 0
+        return job.num_chains * (job.pilot_segments * SEGMENT + DEFAULT_WARMUP)
+
+
+def grouped(items: Iterable[Item], key_fn: Callable[[Item], Any]) -> Iterator[list[Item]]:
+    """The items in lists that share a key."""
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key_fn(item), []).append(item)
+    yield from groups.values()

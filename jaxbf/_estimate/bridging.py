@@ -1,45 +1,34 @@
-"""Bring anchors to the draws that they want: sample, bridge, and repair what can be repaired.
+"""Bridge sampling of anchors.
 
 The first draws are cross-fitted. Later ones meet a proposal fitted to earlier ones, so each
 segment is bridged once, as it arrives, and need not be stored.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import judge
+from jaxbf._checks import MAX_DIVERGENT, judge
 from jaxbf._engine import BUNDLE, SEGMENT, blank_gaussian, bundle
 from jaxbf._estimate import chains as sampling
-from jaxbf._estimate.anchor import Anchor, Tally
+from jaxbf._estimate.anchor import Anchor, Tally, grouped
 from jaxbf._estimate.funnels import watch_for_funnel
-from jaxbf._estimate.job import Job
+from jaxbf._estimate.job import PILOT_DRAWS, Job
 from jaxbf._model import Cells
 from jaxbf._settings import Bridge
 from jaxbf.core._bend import identity_bend
 from jaxbf.core._bridge import NUM_FOLDS, training_fold
 from jaxbf.core._gaussian import proposal_rank
 
-Item = TypeVar("Item")
-
-PILOT_DRAWS = 2048
 MAX_TRAINING_DRAWS = 6144
 
 
-def grouped(items: Iterable[Item], key_fn: Callable[[Item], Any]) -> Iterator[list[Item]]:
-    """The items in lists that share a key."""
-    groups: dict[Any, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key_fn(item), []).append(item)
-    yield from groups.values()
-
-
 def settings_of(job: Job) -> Bridge:
-    return job.method or Bridge()
+    return job.method if isinstance(job.method, Bridge) else Bridge()
 
 
 def prepare_bridge(job: Job, cell: Cells) -> None:
@@ -54,48 +43,19 @@ def prepare_bridge(job: Job, cell: Cells) -> None:
     job.engine.prepare(kernel, cell, (*lanes, np.zeros((1, BUNDLE, SEGMENT, dim))))
 
 
-def settle(job: Job, anchors: Sequence[Anchor]) -> None:
-    """Sample until each anchor has the draws that it wants and passes its checks, or gives up."""
-    while busy := [anchor for anchor in anchors if _outstanding(job, anchor)]:
-        job.plan(sum(_outstanding(job, anchor) for anchor in busy))
-        for group in grouped(busy, lambda anchor: anchor.chains.cell.density):
-            _sample(job, group)
-        busy = [anchor for anchor in busy if anchor.num_draws]
-        job.engine.each(Anchor.assess, busy)
-        for anchor in busy:
-            _repair(anchor)
-
-
-def _pilot_segments(job: Job) -> int:
-    """Segments of each chain in the first instalment."""
-    draws = max(job.sampler.num_samples or 0, PILOT_DRAWS / job.num_chains, 2 * SEGMENT)
-    return math.ceil(draws / SEGMENT)
-
-
-def _outstanding(job: Job, anchor: Anchor) -> int:
-    if anchor.num_draws or anchor.given_up:
-        return max(anchor.wanted - anchor.num_draws, 0) if anchor.can_grow else 0
-    return job.num_chains * (_pilot_segments(job) * SEGMENT + sampling.DEFAULT_WARMUP)
-
-
-def _sample(job: Job, group: list[Anchor]) -> None:
+def sample(job: Job, group: list[Anchor]) -> None:
+    """Sample and bridge until these anchors, whose chains are placed, have what they want."""
     adopting = [anchor for anchor in group if anchor.adopted is not None]
     for anchor in adopting:
         _adopt(job, anchor)
     group = [anchor for anchor in group if anchor not in adopting or not anchor.num_draws]
-    if unplaced := [anchor.chains for anchor in group if anchor.chains.state is None]:
-        sampling.start(job, unplaced)
-    for anchor in group:
-        if anchor.chains.state is None:
-            anchor.given_up, anchor.problems = True, judge({"starts": 0})
-    group = [anchor for anchor in group if not anchor.given_up]
     for alike in grouped((a for a in group if not a.tuned), lambda anchor: anchor.num_repairs):
         sampling.warm_up(job, [anchor.chains for anchor in alike], 1 + alike[0].num_repairs)
         for anchor in alike:
             anchor.tuned = True
     if fresh := [anchor for anchor in group if not anchor.num_draws]:
         _pilot(job, fresh)
-    while group := [anchor for anchor in group if _outstanding(job, anchor)]:
+    while group := [anchor for anchor in group if anchor.outstanding(job)]:
         _extend(job, group)
 
 
@@ -108,7 +68,7 @@ def _rows(array: np.ndarray) -> np.ndarray:
 
 
 def _pilot(job: Job, group: list[Anchor]) -> None:
-    batch = sampling.advance(job, [a.chains for a in group], _pilot_segments(job) * SEGMENT)
+    batch = sampling.advance(job, [a.chains for a in group], job.pilot_segments * SEGMENT)
     items = list(zip(group, batch, strict=True))
     job.engine.each(lambda item: item[0].record(_segments(item[1].position), item[1]), items)
     _cross_fit(job, [(a, _segments(d.position), _segments(d.gradient)) for a, d in items])
@@ -117,15 +77,15 @@ def _pilot(job: Job, group: list[Anchor]) -> None:
 def _adopt(job: Job, anchor: Anchor) -> None:
     """Take in a fit's draws, cut into as many blocks as there are chains to continue them."""
     assert anchor.adopted is not None
-    flat, anchor.adopted = _rows(anchor.adopted), None
-    ends = (np.arange(1, job.num_chains + 1) * len(flat)) // job.num_chains - 1
-    anchor.chains.place(sampling.climb_from(job, [anchor.chains], flat[ends], 1)[0])
+    flat, ends = _rows(anchor.adopted), sampling.ends_of_blocks(job, anchor.adopted)
+    anchor.adopted = None
     length = len(flat) // job.num_chains // SEGMENT * SEGMENT
     if length >= 2 * SEGMENT and length * job.num_chains >= PILOT_DRAWS / 2:
         segments = _segments(flat[ends[:, None] + 1 - length + np.arange(length)])
         gradients = job.programs.evaluate(anchor.chains.cell, _rows(segments), "gradient")
         watch_for_funnel(anchor.chains.cell.density, segments, gradients)
         anchor.record(segments)
+        anchor.tally.num_divergent = round(anchor.adopted_divergent * anchor.num_draws)
         _cross_fit(job, [(anchor, segments, gradients.reshape(segments.shape))])
 
 
@@ -168,11 +128,11 @@ def _extend(job: Job, group: list[Anchor]) -> None:
 
     tallies = [anchor.tally for anchor in group]
     # A better proposal pays only if many draws are still to come.
-    eager = [anchor.tally for anchor in group if _outstanding(job, anchor) > PILOT_DRAWS / 2]
+    eager = [anchor.tally for anchor in group if anchor.outstanding(job) > PILOT_DRAWS / 2]
     job.engine.each(refit, [t for t in eager if t.training and t.num_draws >= 2 * t.fitted_at])
     # A few segments at a time keep the cores busy, and memory flat.
     step = math.ceil(4 * BUNDLE / job.num_chains / len(group))
-    step = min(step, min(math.ceil(_outstanding(job, a) / job.num_chains / SEGMENT) for a in group))
+    step = min(step, min(math.ceil(a.outstanding(job) / job.num_chains / SEGMENT) for a in group))
     learning = any(tally.training for tally in tallies)
     batch = sampling.advance(job, [a.chains for a in group], step * SEGMENT, gradients=learning)
     items = list(zip(group, batch, strict=True))
@@ -211,24 +171,30 @@ def _bridge(
     ]
 
 
-def _repair(anchor: Anchor) -> None:
-    """Answer an anchor's problems with smaller steps, a longer warm-up or more draws."""
-    codes = {problem.code for problem in anchor.problems}
-    if not codes or not anchor.can_grow:
-        return
-    diverged = bool(codes & {"divergent", "relapse"})
-    stuck = anchor.diagnostics["rhat"] > 1.2 and anchor.num_repairs == 0
-    if (diverged or stuck) and anchor.num_repairs < sampling.MAX_REPAIRS:
-        if diverged:
-            anchor.chains.answer_divergences()
-            anchor.has_diverged = True
-        anchor.tally, anchor.tuned, anchor.wanted = Tally(), False, 0
-        anchor.num_repairs += 1
-    elif (
-        diverged
-        or "non_finite" in codes
-        or (anchor.diagnostics["rhat"] > 1.2 and anchor.num_draws >= 4 * PILOT_DRAWS)
-    ):
-        anchor.given_up = True
-    else:
-        anchor.want(2 * anchor.num_draws)
+def assess(anchor: Anchor) -> None:
+    """Work out the estimate and its diagnostics from all that is recorded."""
+    tally = anchor.tally
+    log_ratios = np.concatenate(tally.log_ratios, axis=1)
+    tally.log_ratios[:] = [log_ratios]
+    num_chains, num_segments = log_ratios.shape[:2]
+    # NaN counts as zero density, as it does for the sampler, and is reported.
+    undefined = ~(log_ratios < np.inf)
+    non_finite = 1.0 if np.isposinf(log_ratios).any() else float(undefined.mean())
+    log_ratios = np.where(undefined, -np.inf, log_ratios)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        bridge = core.solve_bridge(log_ratios.reshape(num_chains, num_segments * SEGMENT, -1))
+        influence = bridge.influence.reshape(num_chains, num_segments, SEGMENT).sum(axis=-1)
+    anchor.log_ml, anchor.variance = float(bridge.log_ml), float(bridge.mcse) ** 2
+    anchor.influence = influence * bridge.mcse / (np.linalg.norm(influence) + 1e-300)
+    anchor.diagnostics = {
+        "num_draws": tally.num_draws,
+        **anchor.convergence(),
+        "divergent": tally.num_divergent / tally.num_draws,
+        "non_finite": non_finite,
+        "overlap": float(bridge.overlap),
+        "jackknife": math.sqrt(core.jackknife_variance(bridge.influence) / anchor.variance),
+    }
+    if anchor.has_diverged and anchor.diagnostics["divergent"] <= MAX_DIVERGENT:
+        # Smaller steps hide a funnel better than they cure it, so the bar is now higher.
+        anchor.diagnostics["relapse"] = anchor.diagnostics["divergent"]
+    anchor.problems = judge(anchor.diagnostics)

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import scatter
 from jaxbf._engine import SEGMENT, blank_gaussian
 from jaxbf._estimate.funnels import Funnel, watch_for_funnel
 from jaxbf._estimate.job import Job
@@ -20,7 +19,6 @@ from jaxbf.core._gaussian import fisher_variance
 
 DEFAULT_WARMUP = 150
 MAX_REPAIRS = 3
-_NUM_STARTS = 32
 # Each window's share of the warm-up, and the longest trajectory in it.
 _WINDOWS = ((0.05, 8.0), (0.05, 16.0), (0.1, 32.0), (0.15, 128.0), (0.2, np.inf), (0.25, np.inf))
 _FINAL_SHARE = 0.2
@@ -79,7 +77,8 @@ def lanes_of(group: Sequence[Chains], counts: Any) -> Cells:
     )
 
 
-def _split(batch: Any, count: int) -> list[Any]:
+def split_lanes(batch: Any, count: int) -> list[Any]:
+    """A program's outputs, for each of ``count`` targets."""
     leaves, structure = jax.tree.flatten(batch)
     return [
         jax.tree.unflatten(structure, parts)
@@ -93,40 +92,44 @@ def climb_from(
     """Climb from (target * count, dim) points. One step only evaluates them."""
     lanes = points, np.full(len(points), max_steps), np.full(len(points), float(tolerance))
     cells = lanes_of(group, len(points) // len(group))
-    return _split(job.engine.run(job.programs.climb(cells.density), cells, lanes), len(group))
+    return split_lanes(job.engine.run(job.programs.climb(cells.density), cells, lanes), len(group))
 
 
-def start(job: Job, group: Sequence[Chains]) -> None:
-    """Scatter points over the prior, and bring each to the edge of the posterior's bulk."""
-    density, count = group[0].cell.density, max(_NUM_STARTS, job.num_chains)
-    for attempt in range(32):
-        if not (group := [chains for chains in group if chains.state is None]):
-            return
-        scattered = [scatter(chains.rng, count, density.dim, widen=attempt > 0) for chains in group]
-        lanes = tuple(map(np.concatenate, zip(*scattered, strict=True)))
-        kernel = job.programs.inspect(density)
-        points = job.engine.run(kernel, lanes_of(group, count), lanes, lambda out: out.position)
-        # Stopping short of the mode keeps the starts apart, and out of the neck of a funnel.
-        summits = climb_from(job, group, points, 200, tolerance=1 + density.dim / 4)
-        for chains, summit in zip(group, summits, strict=True):
-            heights = summit.log_density
-            if np.isfinite(heights.max()):
-                good = np.flatnonzero(heights >= heights.max() - 30 - 3 * density.dim)
-                chains.place(core.Summit(*(x[np.resize(good, job.num_chains)] for x in summit)))
+def within_reach(heights: np.ndarray, dim: int) -> np.ndarray:
+    """The points whose log density is high enough that there may be mass around them."""
+    return np.flatnonzero(heights >= heights.max() - 30 - 3 * dim)
 
 
-def advance_lanes(
-    group: Sequence[Chains], num_draws: int, adapt: bool, max_length: float
-) -> tuple[Any, ...]:
-    """The inputs of the advance program."""
+def ends_of_blocks(job: Job, draws: np.ndarray) -> np.ndarray:
+    """Where each block ends, when (chain, draw, dim) draws are cut into one for each chain here."""
+    return np.arange(1, job.num_chains + 1) * (draws.size // draws.shape[-1]) // job.num_chains - 1
+
+
+def resume(job: Job, chains: Chains, draws: np.ndarray) -> None:
+    """Place the chains so as to continue (chain, draw, dim) draws."""
+    ends = draws.reshape(-1, draws.shape[-1])[ends_of_blocks(job, draws)]
+    chains.place(climb_from(job, [chains], ends, 1)[0])
+
+
+def stack_lanes(
+    group: Sequence[Chains], per_chain: Sequence[Any], per_target: Sequence[Any]
+) -> tuple:
+    """A program's inputs: fresh keys, each target's chains, and its own values for each of them."""
     count = len(group[0].state.position)
-    tunings = [core.Tuning(num_draws, adapt, c.target_accept_prob, max_length) for c in group]
-    per_target = [(chains.metric, tuning) for chains, tuning in zip(group, tunings, strict=True)]
     return (
         np.concatenate([chains.keys(count) for chains in group]),
-        jax.tree.map(lambda *x: np.concatenate(x), *(chains.state for chains in group)),
+        jax.tree.map(lambda *x: np.concatenate(x), *per_chain),
         *jax.tree.map(lambda *x: np.repeat(np.array(x), count, axis=0), *per_target),
     )
+
+
+def _advance_lanes(
+    group: Sequence[Chains], num_draws: int, adapt: bool, max_length: float
+) -> tuple:
+    own = [
+        (c.metric, core.Tuning(num_draws, adapt, c.target_accept_prob, max_length)) for c in group
+    ]
+    return stack_lanes(group, [chains.state for chains in group], own)
 
 
 def advance(
@@ -148,13 +151,13 @@ def advance(
     pieces = []
     for done in range(0, num_draws, SEGMENT):
         count = min(SEGMENT, num_draws - done)
-        lanes = advance_lanes(group, count, adapt, max_length)
+        lanes = _advance_lanes(group, count, adapt, max_length)
         states, draws = job.engine.run(kernel, cells, lanes, select)
-        for chains, state in zip(group, _split(states, len(group)), strict=True):
+        for chains, state in zip(group, split_lanes(states, len(group)), strict=True):
             chains.state = state
         pieces.append(core.Draws(*(x if x is None else x[:, :count] for x in draws)))
         job.report(count * cells.size)
-    return _split(join_draws(pieces), len(group))
+    return split_lanes(join_draws(pieces), len(group))
 
 
 def join_draws(pieces: Sequence[core.Draws]) -> core.Draws:
@@ -179,7 +182,7 @@ def prepare_sampling(job: Job, cell: Cells, start: bool = True) -> None:
     dummy = Chains(cell, np.random.default_rng(0), 0.8)
     dummy.place(core.Summit(point, np.zeros(1), point))
     kernel = job.programs.advance(density, job.sampler.max_tree_depth)
-    job.engine.prepare(kernel, cell, advance_lanes([dummy], 1, False, np.inf), start)
+    job.engine.prepare(kernel, cell, _advance_lanes([dummy], 1, False, np.inf), start)
     if start:
         job.engine.prepare(
             job.programs.climb(density), cell, (point, np.zeros(1, int), np.zeros(1))
@@ -253,7 +256,11 @@ def _keep_up(chains: Chains, draws: core.Draws) -> np.ndarray:
     """Move chains that are stranded where there is no mass to where others are."""
     dim = draws.position.shape[-1]
     heights = draws.log_density[:, draws.log_density.shape[1] // 2 :].mean(axis=1)
-    keep = np.flatnonzero(heights >= heights.max() - 30 - 3 * dim)
+    keep = within_reach(heights, dim)
+    if draws.position.shape[1] >= 25:
+        # By now the chains' spreads are telling, and a mode's mass is height times volume.
+        masses = heights + np.log(draws.position.std(axis=1) + 1e-300).sum(axis=1)
+        keep = keep[masses[keep] >= masses[keep].max() - 12 - dim]
     sources = np.resize(keep, len(heights))
     sources[keep] = keep
     chains.state = core.Chain(*(x[sources] for x in chains.state))

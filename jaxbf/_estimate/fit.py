@@ -13,7 +13,7 @@ from jaxbf import core
 from jaxbf._checks import MAX_DIVERGENT, judge, validate, warn_of
 from jaxbf._engine import Programs, open_engine
 from jaxbf._errors import ModelError
-from jaxbf._estimate import adoption
+from jaxbf._estimate import adoption, starts
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job, open_job
@@ -59,6 +59,11 @@ class Fit(Printable):
         """Whether R-hat, the effective sample size and the divergences all pass."""
         return not self.problems
 
+    @property
+    def is_vetted(self) -> bool:
+        """Internal: whether enough chains were started apart to have met any other modes."""
+        return self.seed is not None and len(self.positions) >= 4
+
     @classmethod
     def from_draws(cls, model: Model, draws: Any) -> "Fit":
         """Adopt draws that were sampled elsewhere.
@@ -75,7 +80,7 @@ class Fit(Printable):
             If a site is missing or misshapen, or the draws are not from this model's posterior.
         """
         with open_job(sampler=None, seed=0, progress=False) as job:
-            part = _trace(job, model)
+            part = trace_for_sampling(job, model)
             positions, diverging = adoption.adopt(job, part, draws)
             result = _assemble(job, model, part, positions, diverging, None)
         warn_of(result.problems)
@@ -172,13 +177,13 @@ def fit(
         Whether long work shows a progress bar, in a terminal or a notebook.
     """
     with open_job(sampler=sampler, seed=seed, progress=progress) as job:
-        part = _trace(job, model)
+        part = trace_for_sampling(job, model)
         while True:
             try:
                 draws = _sample(job, part)
                 break
             except Funnel as funnel:
-                part = _trace(job, part.model.non_centring(funnel.sites))
+                part = trace_for_sampling(job, part.model.non_centring(funnel.sites))
         result = _assemble(job, model, part, draws.position, draws.diverging, job.seed)
     warn_of(result.problems)
     return result
@@ -190,7 +195,7 @@ def _sample(job: Job, part: Part) -> core.Draws:
     # A stream that no estimator uses, so that draws added later are not these over again.
     chains = sampling.Chains(part.cells, job.stream(2**32), job.sampler.target_accept_prob)
     sampling.prepare_sampling(job, part.cells)
-    sampling.start(job, [chains])
+    starts.start(job, [chains])
     if chains.state is None:
         raise ModelError(f"{part.model.name}: {judge({'starts': 0})[0].text}")
     for _ in range(sampling.MAX_REPAIRS + 1):
@@ -202,7 +207,8 @@ def _sample(job: Job, part: Part) -> core.Draws:
     return draws
 
 
-def _trace(job: Job, model: Any) -> Part:
+def trace_for_sampling(job: Job, model: Any) -> Part:
+    """Trace and check a model that must have a continuous parameter."""
     if not isinstance(model, Model):
         raise TypeError(
             f"Expected a Model, but got {type(model).__name__}. Use jaxbf.Model(fn, ...)."
@@ -210,7 +216,8 @@ def _trace(job: Job, model: Any) -> Part:
     ((part,),) = trace_models([model], {}, 1)
     if part.cells.density.dim == 0:
         raise ModelError(
-            f"{model.name} has no free parameter, so there is nothing to sample. "
+            f"{model.name} has no free parameter that is continuous, so there is nothing to "
+            "sample. "
             "marginal_likelihood gives its likelihood exactly."
         )
     validate(job.programs, part)

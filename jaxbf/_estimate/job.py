@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from jaxbf._engine import Engine, Programs, open_engine
-from jaxbf._settings import NUTS, Bridge
+from jaxbf._engine import SEGMENT, Engine, Programs, open_engine
+from jaxbf._settings import NUTS, Method
 
+PILOT_DRAWS = 2048
 _FEW_TARGETS = 32
 _BAR_DELAY = 2.0
 
@@ -25,7 +26,7 @@ class Job:
 
     programs: Programs
     sampler: NUTS
-    method: Bridge | None
+    method: Method
     precision: float
     seed: int
     bar: tqdm
@@ -38,6 +39,12 @@ class Job:
     def num_chains(self) -> int:
         idle = self.engine.accelerated and not self.programs.many
         return self.sampler.num_chains or (64 if idle else 8)
+
+    @property
+    def pilot_segments(self) -> int:
+        """Segments of each chain in the first instalment of draws."""
+        draws = max(self.sampler.num_samples or 0, PILOT_DRAWS / self.num_chains, 2 * SEGMENT)
+        return math.ceil(draws / SEGMENT)
 
     def expect_targets(self, count: int) -> None:
         """Choose batch shapes for this many posteriors at once."""
@@ -63,8 +70,10 @@ def open_job(
     """Check the options of a public call, and open its engine."""
     if not isinstance(sampler, NUTS | None):
         raise TypeError(f"sampler={sampler!r}: give settings such as jaxbf.NUTS(num_chains=4).")
-    if not isinstance(method, Bridge | None):
-        raise TypeError(f"method={method!r}: give settings such as jaxbf.Bridge().")
+    if not isinstance(method, Method):
+        raise TypeError(
+            f"method={method!r}: give settings such as jaxbf.Bridge() or jaxbf.Thermodynamic()."
+        )
     if not isinstance(precision, Real) or not 0 < float(precision) < math.inf:
         raise ValueError(
             f"precision={precision!r}: give the standard error to reach on the log scale, a "

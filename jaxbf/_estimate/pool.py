@@ -38,6 +38,7 @@ class Pool:
         self.problems: dict[int, Any] = {}
         self.diagnostics = {name: np.full(size, np.nan) for name in DIAGNOSTICS}
         self.sampled = np.zeros(size, bool)
+        self.tempered = np.zeros(size, bool)
         self.anchors: dict[int, Anchor] = {}
         self.solos: dict[int, Anchor] = {}
         self.waiting: list[int] = []
@@ -181,6 +182,7 @@ class Pool:
     def _copy(self, cell: int, anchor: Anchor) -> None:
         self.log_ml[cell], self.variance[cell] = anchor.log_ml, anchor.variance
         self.problems[cell], self._uncovered[cell] = anchor.problems, False
+        self.tempered[cell] = anchor.tempered
         for name, values in self.diagnostics.items():
             values[cell] = anchor.diagnostics.get(name, np.nan)
 

@@ -3,6 +3,7 @@
 A single Bayes factor is a table of one row.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,16 +20,18 @@ from jaxbf._checks import (
     validate,
 )
 from jaxbf._errors import ModelError, suggest
-from jaxbf._estimate import bridging
-from jaxbf._estimate.anchor import Anchor
+from jaxbf._estimate import bridging, tempering
+from jaxbf._estimate.anchor import Anchor, grouped
 from jaxbf._estimate.chains import Chains, prepare_sampling
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job
 from jaxbf._estimate.mixture import prepare_reweighting
 from jaxbf._estimate.pool import DIAGNOSTICS, Pool
+from jaxbf._estimate.settling import settle
 from jaxbf._model import Model, Part, describe_pair, trace_models
 from jaxbf._model.model import brief
+from jaxbf._settings import Bridge, Thermodynamic
 from jaxbf.results import MarginalLikelihood, Observations
 
 Source: TypeAlias = Model | Fit | MarginalLikelihood
@@ -54,6 +57,12 @@ class Side:
         if model is None or all(part.cells.density is not funnel.density for part in self.parts):
             return self.source
         return model.non_centring(funnel.sites)
+
+    def summary(self) -> dict[str, Any]:
+        """The estimate and the diagnostics of a side that has one cell."""
+        anchors = [anchor for pool in self.pools for anchor in pool.live]
+        estimate = {"log_ml": float(self.log_ml[0]), "mcse": math.sqrt(self.variance[0])}
+        return estimate | (anchors[0].diagnostics if anchors else self.diagnostics)
 
     def data(self, job: Job, row: int = 0) -> Observations:
         """The data that the model observes in a row."""
@@ -81,10 +90,13 @@ def estimate(
     sources: Sequence[Source],
     columns: Mapping[str, np.ndarray] | None = None,
     share_draws: bool = True,
+    names: Sequence[str] = (),
 ) -> list[Side]:
     """Check the question, then estimate each source at every row of ``columns``."""
     while True:
         sides = _trace(sources, columns or {})
+        for side, name in zip(sides, names, strict=False):
+            side.name = name
         _require_effect(sides, columns or {})
         try:
             return _estimate(job, sides, share_draws)
@@ -99,13 +111,13 @@ def _estimate(job: Job, sides: list[Side], share_draws: bool) -> list[Side]:
     for side in sides:
         for part in side.parts:
             prepare_validation(job.programs, part.cells)
-            if part.cells.density.dim and not isinstance(side.source, Fit):
+            if part.cells.density.dim and not isinstance(side.source, Fit) and not _from_prior(job):
                 prepare_sampling(job, part.cells.take([0]), start=False)
             log_joint = validate(job.programs, part)
             if part.cells.density.dim == 0:
                 side.log_ml[part.rows], side.variance[part.rows] = log_joint[part.cell_of_row], 0
-    for side in sides[1:]:
-        _require_same_data(job, sides[0], side)
+    for pair in itertools.combinations(sides, 2):
+        _require_same_data(job, *pair)
 
     for index, side in enumerate(sides):
         side.pools = [
@@ -130,8 +142,14 @@ def _trace(sources: Sequence[Source], columns: Mapping[str, np.ndarray]) -> list
     if len(models) == 2:
         names = list(describe_pair(models[0], models[1], columns))
     # A fit's draws have no coordinates for the sites that its model fixes.
-    share = not any(isinstance(source, Fit) and source.model.fixed for source in sources)
-    traced = iter(zip(names, trace_models(models, columns, num_rows, share), strict=True))
+    nested = any(isinstance(source, Fit) and source.model.fixed for source in sources)
+    traced = iter(
+        zip(
+            names,
+            trace_models(models, columns, num_rows, "never" if nested else "if cheap"),
+            strict=True,
+        )
+    )
 
     def side_of(source: Source) -> Side:
         if not isinstance(source, MarginalLikelihood):
@@ -164,7 +182,7 @@ def _changes_density(parts: Sequence[Part], key: str) -> bool:
     def others(part: Part) -> tuple:
         return tuple(brief(value) for name, value in part.static.items() if name != key)
 
-    groups = bridging.grouped((part for part in parts if key in part.static), others)
+    groups = grouped((part for part in parts if key in part.static), others)
     # A single value cannot be seen to change anything, and is taken on trust.
     return any(len(g) == 1 or not all(g[0].cells.same_as(p.cells) for p in g[1:]) for g in groups)
 
@@ -182,18 +200,30 @@ def _require_same_data(job: Job, first: Side, second: Side) -> None:
         require_same_data(first.data(job, row), second.data(job, row), (first.name, second.name))
 
 
+def _from_prior(job: Job) -> bool:
+    return isinstance(job.method, Thermodynamic) and job.method.path == "prior"
+
+
 def _pool(job: Job, index: int, side: Side, part: Part, share_draws: bool) -> Pool:
     def make_anchor(cell: int) -> Anchor:
         rng = job.stream(index, part.cells.digest(cell))
         chains = Chains(part.cells.take([cell]), rng, job.sampler.target_accept_prob)
-        anchor = Anchor(chains, bridging.settings_of(job).max_draws)
+        anchor = Anchor(
+            chains, (job.method or Bridge()).max_draws, isinstance(job.method, Thermodynamic)
+        )
         if isinstance(side.source, Fit) and not part.settings and not part.static:
             anchor.adopted = side.source.positions_for(job, part)
+            anchor.vetted = side.source.is_vetted
             anchor.adopted_divergent = side.source.diagnostics["divergent"]
         return anchor
 
+    if _from_prior(job) and not part.cells.density.has_prior:
+        raise ModelError(
+            f"{side.name} is a bare log density, so it has no prior to start from. Use "
+            "Thermodynamic(path='reference'), or leave method out."
+        )
     pool = Pool(job, part, make_anchor, share_draws)
-    if not isinstance(side.source, Fit):
+    if not isinstance(side.source, Fit) and not _from_prior(job):
         prepare_sampling(job, part.cells.take([0]))
     return pool
 
@@ -201,18 +231,20 @@ def _pool(job: Job, index: int, side: Side, part: Part, share_draws: bool) -> Po
 def _run(job: Job, sides: Sequence[Side]) -> None:
     pools = [pool for side in sides for pool in side.pools]
     for pool in pools:
-        bridging.prepare_bridge(job, pool.part.cells.take([0]))
+        if not isinstance(job.method, Thermodynamic):
+            bridging.prepare_bridge(job, pool.part.cells.take([0]))
         if pool.anchors:
             prepare_reweighting(job, pool.part.cells)
     budget = job.precision**2
     # A finished estimate cannot be improved, and may not starve the others either.
-    budget = max(budget - sum(s.variance[0] for s in sides if not s.parts), budget / 4)
+    if len(sides) == 2:
+        budget = max(budget - sum(s.variance[0] for s in sides if not s.parts), budget / 4)
     while pools:
         for pool in pools:
             pool.admit(
                 _room(job, pool) // len([p for p in pools if p.waiting or p.solos] or [0]) + 1
             )
-        bridging.settle(job, [anchor for pool in pools for anchor in pool.live])
+        settle(job, [anchor for pool in pools for anchor in pool.live])
         for pool in pools:
             pool.update()
         limits = _limits(sides, budget)
@@ -236,6 +268,9 @@ def _room(job: Job, pool: Pool) -> int:
 
 def _limits(sides: Sequence[Side], budget: float) -> dict[Pool, tuple[float, float]]:
     """Share the variance out among the sides. What one leaves unused, the others may take."""
+    if len(sides) > 2:
+        # Any two of them may be compared.
+        return {pool: (budget / 2, budget / 2) for side in sides for pool in side.pools}
     # Precision is cheap on a side with few sampled cells, so that side is asked for more of it.
     weights = np.array([math.sqrt(sum(p.effective_size for p in side.pools)) for side in sides])
     shares = budget * weights / max(weights.sum(), 1)
@@ -264,7 +299,12 @@ def _collect(job: Job, side: Side) -> None:
         side.problems |= {
             int(r): pool.problems[c] for r, c in zip(rows[flagged], cells[flagged], strict=True)
         }
-    side.method = f"bridge sampling ({'Warp-III' if bridging.settings_of(job).warp else 'normal'})"
+    names = {
+        False: f"bridge sampling ({'Warp-III' if bridging.settings_of(job).warp else 'normal'})",
+        True: f"thermodynamic integration ({tempering.settings_of(job).path} path)",
+    }
+    used = {tempered for pool in side.pools for tempered in pool.tempered[pool.sampled].tolist()}
+    side.method = " and ".join(names[tempered] for tempered in sorted(used))
 
 
 def describe_method(sides: Sequence[Side]) -> str:

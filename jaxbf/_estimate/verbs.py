@@ -1,19 +1,24 @@
-"""`marginal_likelihood` and `bayes_factor`."""
+"""`marginal_likelihood`, `bayes_factor` and `compare`."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxbf._checks import warn_of
+from jaxbf._errors import ModelError, suggest
+from jaxbf._estimate.curves import divide_curves
 from jaxbf._estimate.job import open_job
 from jaxbf._estimate.sides import Side, Source, describe_method, estimate
-from jaxbf._settings import NUTS, Bridge
-from jaxbf.results import BayesFactor, MarginalLikelihood
+from jaxbf._settings import NUTS, Method
+from jaxbf.results import BayesFactor, Comparison, MarginalLikelihood, Sensitivity
 
 
 def marginal_likelihood(
     model_or_fit: Source,
     *,
-    method: Bridge | None = None,
+    method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.02,
     seed: int | None = None,
@@ -49,7 +54,7 @@ def marginal_likelihood(
             problems=tuple(problem.text for problem in side.problems.get(0, ())),
             method=side.method,
             seed=job.seed,
-            diagnostics=_single(side),
+            diagnostics=side.summary(),
         )
     warn_of(result.problems)
     return result
@@ -59,7 +64,7 @@ def bayes_factor(
     numerator: Source,
     denominator: Source,
     *,
-    method: Bridge | None = None,
+    method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.02,
     seed: int | None = None,
@@ -69,34 +74,98 @@ def bayes_factor(
 
     Each is a `Model`, a `Fit` or a marginal likelihood, which is used as it stands.
     ``precision`` is the error of the log Bayes factor, both models included. The other
-    parameters are those of `marginal_likelihood`.
+    parameters are those of `marginal_likelihood`. If either is a closed form over an array of
+    priors, so is the result.
 
     Raises
     ------
     ModelError
         Before any sampling, if a model is ill-posed or the two observe different data.
     """
+    if isinstance(numerator, Sensitivity) or isinstance(denominator, Sensitivity):
+        return divide_curves(numerator, denominator)
     with open_job(sampler, seed, progress, method, precision) as job:
-        top, bottom = sides = estimate(job, [numerator, denominator])
-    result = BayesFactor(
-        log_bf=float(top.log_ml[0] - bottom.log_ml[0]),
-        mcse=math.sqrt(top.variance[0] + bottom.variance[0]),
-        numerator=top.name,
-        denominator=bottom.name,
-        problems=tuple(f"{s.name}: {p.text}" for s in sides for p in s.problems.get(0, ())),
+        result = BayesFactor(**ratio_of(estimate(job, [numerator, denominator])), seed=job.seed)
+    warn_of(result.problems)
+    return result
+
+
+def ratio_of(sides: Sequence[Side]) -> dict[str, Any]:
+    """The fields of the Bayes factor of one side over another."""
+    top, bottom = sides
+    return {
+        "log_bf": float(top.log_ml[0] - bottom.log_ml[0]),
+        "mcse": math.sqrt(top.variance[0] + bottom.variance[0]),
+        "numerator": top.name,
+        "denominator": bottom.name,
+        "problems": _problems(sides),
+        "method": describe_method(sides),
+        "diagnostics": {"numerator": top.summary(), "denominator": bottom.summary()},
+    }
+
+
+def compare(
+    models: Mapping[str, Source],
+    *,
+    prior: Mapping[str, float] | Sequence[float] | None = None,
+    against: str | None = None,
+    method: Method = None,
+    sampler: NUTS | None = None,
+    precision: float = 0.02,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Marginal likelihoods, Bayes factors and posterior probabilities of several models.
+
+    Parameters
+    ----------
+    models
+        Models, fits or marginal likelihoods of the same data, by name.
+    prior
+        Their prior probabilities, by name or in order, which are scaled to sum to 1. By default
+        equal.
+    against
+        The name of the Bayes factors' denominator. By default the first.
+    precision
+        The error to reach in the log Bayes factor of any two.
+    method, sampler, seed, progress
+        As in `marginal_likelihood`.
+    """
+    if not isinstance(models, Mapping) or len(models) < 2:
+        raise ModelError("compare takes a dictionary of two or more models, by name.")
+    names = [str(name) for name in models]
+    against = names[0] if against is None else str(against)
+    if against not in names:
+        raise ModelError(f"against={against!r} is not one of the models. {suggest(against, names)}")
+    weights = _read_prior(prior, list(models))
+    with open_job(sampler, seed, progress, method, precision) as job:
+        sides = estimate(job, list(models.values()), names=names)
+    result = Comparison(
+        names=tuple(names),
+        against=against,
+        prior=weights,
+        log_ml=np.array([side.log_ml[0] for side in sides]),
+        log_ml_mcse=np.sqrt([side.variance[0] for side in sides]),
+        sound=np.array([not side.problems for side in sides]),
+        problems=_problems(sides),
         method=describe_method(sides),
         seed=job.seed,
-        diagnostics={
-            role: {"log_ml": float(side.log_ml[0]), "mcse": math.sqrt(side.variance[0])}
-            | _single(side)
-            for role, side in zip(("numerator", "denominator"), sides, strict=True)
-        },
+        diagnostics={side.name: side.summary() for side in sides},
     )
     warn_of(result.problems)
     return result
 
 
-def _single(side: Side) -> dict[str, Any]:
-    """The diagnostics of a side that has one cell."""
-    anchors = [anchor for pool in side.pools for anchor in pool.live]
-    return dict(anchors[0].diagnostics if anchors else side.diagnostics)
+def _read_prior(prior: Any, names: list[str]) -> np.ndarray:
+    given: Any = [1] * len(names) if prior is None else prior
+    if hasattr(given, "keys"):
+        given = [given[name] for name in names] if set(given.keys()) == set(names) else []
+    weights = np.asarray(given)
+    valid = weights.shape == (len(names),) and weights.dtype.kind in "iuf"
+    if not (valid and np.all(weights >= 0) and 0 < weights.sum() < np.inf):
+        raise ModelError(f"prior={prior!r}: give a probability, 0 or more, for each of {names}.")
+    return weights / weights.sum()
+
+
+def _problems(sides: Sequence[Side]) -> tuple[str, ...]:
+    return tuple(f"{side.name}: {p.text}" for side in sides for p in side.problems.get(0, ()))

@@ -1,15 +1,16 @@
 """Batches of targets that share one density, and how a grid over models becomes them."""
 
+import functools
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from jaxbf._model import sites
-from jaxbf._model.density import JOINT, Density, trace_density
+from jaxbf._model.density import JOINT, Density, trace_at_values, trace_density
 from jaxbf._model.inputs import is_number
 from jaxbf._model.model import Model, brief
 
@@ -82,6 +83,14 @@ class Part:
     settings: dict[str, np.ndarray]
     static: dict[str, Any]
 
+    def at_values(self, read_fn: Callable[[dict], dict]) -> Cells:
+        """A cell whose results are ``read_fn(sites)``, at the latent sites' values, end to end."""
+        blocks = self.cells.density.blocks
+        (density, args), _ = self.model.traced(
+            lambda call, args: trace_at_values(call, args, blocks, read_fn), purpose="values"
+        )
+        return Cells(density, tuple(args))
+
     def describe(self, cell: int) -> str:
         """The model and a cell's grid values, for a message."""
         values = self.static | {key: column[cell] for key, column in self.settings.items()}
@@ -90,7 +99,10 @@ class Part:
 
 
 def trace_models(
-    models: Sequence[Model], columns: Mapping[str, np.ndarray], num_rows: int, share: bool = True
+    models: Sequence[Model],
+    columns: Mapping[str, np.ndarray],
+    num_rows: int,
+    share: Literal["never", "if cheap", "always"] = "if cheap",
 ) -> list[list[Part]]:
     """Trace each model over a table of inputs. Call it with float64 enabled.
 
@@ -99,7 +111,7 @@ def trace_models(
     columns
         For each grid key, its value in every row. A key reaches the models that have that input.
     share
-        Let a model and its nested null trace to one density, so that they compile once.
+        When to let a model and its nested null trace to one density, so that they compile once.
     """
     return [
         list(
@@ -108,7 +120,13 @@ def trace_models(
                 {key: column for key, column in columns.items() if key in model.inputs},
                 np.arange(num_rows),
                 {},
-                [other for other in models if other.fn is model.fn and share],
+                functools.partial(
+                    _switchable,
+                    relatives=[
+                        other for other in models if other.fn is model.fn and share != "never"
+                    ],
+                    always=share == "always",
+                ),
             )
         )
         for model in models
@@ -120,12 +138,12 @@ def _split(
     columns: dict[str, np.ndarray],
     rows: np.ndarray,
     static: dict[str, Any],
-    relatives: list[Model],
+    switchable_fn: Callable[[Model], frozenset[str]],
 ) -> Iterator[Part]:
     untraced = [key for key, column in columns.items() if not is_number(column)]
     if not untraced:
         first = model.with_inputs(**{key: column[0] for key, column in columns.items()})
-        switchable = _switchable(first, relatives)
+        switchable = switchable_fn(first)
         (density, args, flags), slots = first.traced(
             lambda call, args: trace_density(call, args, switchable), columns
         )
@@ -142,7 +160,7 @@ def _split(
                 rest,
                 rows[chosen],
                 static | {key: value},
-                relatives,
+                switchable_fn,
             )
         return
 
@@ -163,7 +181,7 @@ def _split(
     yield Part(model, cells, rows, cell_of_row, settings, static)
 
 
-def _switchable(model: Model, relatives: Sequence[Model]) -> frozenset[str]:
+def _switchable(model: Model, relatives: Sequence[Model], always: bool) -> frozenset[str]:
     """The sites that some relatives fix and others do not, if carrying them along is cheap."""
     fixed_sets = [set(relative.fixed) for relative in relatives] or [set()]
     disputed = set.union(*fixed_sets) - set.intersection(*fixed_sets)
@@ -178,8 +196,11 @@ def _switchable(model: Model, relatives: Sequence[Model]) -> frozenset[str]:
         }
         idle = sum(sizes.get(name, 0) for name in disputed)
         simple = all(name in found and sites.can_switch(found[name]) for name in disputed)
+        simple &= not any(
+            site["free"] and site["fn"].support.is_discrete for site in found.values()
+        )
         cheap = idle < sum(sizes.values()) and idle <= max(4, sum(sizes.values()) // 10)
-        return frozenset(disputed if simple and cheap else ())
+        return frozenset(disputed if simple and (cheap or always) else ())
 
     return model.read_sites(choose)
 

@@ -15,6 +15,7 @@ import numpyro.distributions as dist
 from jaxbf._errors import ModelError, suggest
 from jaxbf._model import inputs as inputs_module
 from jaxbf._model.density import Call, find_sites
+from jaxbf._model.distributions import Flat
 from jaxbf._model.inputs import Role, is_number, tidy
 from jaxbf._model.sites import Run
 from jaxbf._model.validity import require_sites
@@ -41,15 +42,17 @@ class Model:
             raise ModelError(f"Model takes a NumPyro model function first, but got {fn!r}.")
         self.fn = fn
         self._signature = inspect.signature(fn)
-        self._base_name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
-        self._name: str | None = None
+        self._name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
+        self._notes: tuple[str, ...] = ()
+        self._restricted: dict[str, Any] = {}
+        self._bounds: frozenset[str] = frozenset()
         self._fixed: dict[str, np.ndarray] = {}
         self._non_centred: frozenset[str] = frozenset()
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise ModelError(
-                f"The arguments do not fit {self._base_name}{self._signature}: {error}."
+                f"The arguments do not fit {self._name}{self._signature}: {error}."
             ) from None
         bound.apply_defaults()
         values = dict(bound.arguments)
@@ -83,7 +86,7 @@ class Model:
 
         def log_density() -> None:
             values = [
-                numpyro.sample(name, _Flat(start.astype(float)))
+                numpyro.sample(name, Flat(start.astype(float)))
                 for name, (_, start) in zip(names, leaves, strict=True)
             ]
             value = fn(jax.tree.unflatten(structure, values))
@@ -94,14 +97,14 @@ class Model:
             numpyro.factor("log density", jnp.reshape(value, ()))
 
         model = cls(log_density)
-        model._base_name = getattr(fn, "__name__", "log density").strip("<>")
+        model._name = getattr(fn, "__name__", "log density").strip("<>")
         return model
 
     @property
     def name(self) -> str:
-        """The name in printed results: the function's, with the sites that are fixed."""
-        held = ", ".join(f"{site}={brief(value)}" for site, value in self._fixed.items())
-        return self._name or (f"{self._base_name} ({held})" if held else self._base_name)
+        """The name in printed results: the function's, with what is fixed or restricted."""
+        notes = ", ".join(self._notes)
+        return f"{self._name} ({notes})" if notes else self._name
 
     @property
     def inputs(self) -> Mapping[str, Any]:
@@ -115,7 +118,7 @@ class Model:
 
     def named(self, text: str) -> Self:
         """The same model under another name in printed results."""
-        return self._replace(_name=str(text))
+        return self._replace(_name=str(text), _notes=())
 
     def with_inputs(self, /, **values: Any) -> Self:
         """The same model with other values for some inputs."""
@@ -136,14 +139,44 @@ class Model:
             if not is_number(value) or not np.isfinite(value).all():
                 raise ModelError(f"fix({name}={sites[name]!r}): give finite numbers.")
         fixed = self._fixed | {name: value.astype(float) for name, value in values.items()}
-        title = (
-            self._name
-            and f"{self._name} ({', '.join(f'{k}={brief(v)}' for k, v in values.items())})"
+        notes = [f"{name}={brief(value)}" for name, value in values.items()]
+        return self._derive(notes, _fixed=fixed)
+
+    def restrict(self, /, **sites: tuple[Any, Any]) -> Self:
+        """The model with these sites' priors cut to ``(low, high)`` and renormalised.
+
+        ``None`` or an infinity leaves a side open, for a one-sided hypothesis. A string names an
+        input, which a grid or `with_inputs` then supplies. A prior is renormalised given its
+        parents, entry by entry, as NumPyro's truncated distributions are.
+        """
+        restricted, notes = dict(self._restricted), []
+        added: dict[str, np.ndarray] = {}
+        for name, interval in sites.items():
+            low, high = restricted[name] = _read_interval(name, interval)
+            if name in self._restricted or name in self._fixed:
+                raise ModelError(
+                    f"{name!r} is already fixed or restricted. Start from the model in which it is "
+                    "free."
+                )
+            added |= {
+                b: np.array(np.nan)
+                for b in (low, high)
+                if isinstance(b, str) and b not in self._inputs
+            }
+            terms = [
+                b if isinstance(b, str) else brief(b) for b in (low, name, high) if b is not None
+            ]
+            notes.append(f"{name} > {terms[0]}" if high is None else " < ".join(terms))
+        bounds = self._bounds | set(added)
+        return self._derive(
+            notes, _restricted=restricted, _inputs=self._inputs | added, _bounds=bounds
         )
-        nested = self._replace(_fixed=fixed, _name=title)
+
+    def _derive(self, notes: Sequence[str], **fields: Any) -> Self:
+        derived = self._replace(_notes=(*self._notes, *notes), **fields)
         with jax.enable_x64(True):
-            nested.read_sites(lambda found, run: require_sites(run.fixed, found))
-        return nested
+            derived.read_sites(lambda found, run: require_sites(run, found))
+        return derived
 
     def non_centring(self, sites: Iterable[str]) -> Self:
         """Internal: the same model, with these sites sampled as offsets in units of their scale."""
@@ -177,7 +210,11 @@ class Model:
                 given = dict(zip(traced, args, strict=True))
                 arguments = rebuild([given.get(at, value) for at, value in enumerate(values)])
                 fixed = {name: value.copy() for name, value in self._fixed.items()}
-                return Run(lambda: self._call(arguments), fixed, self._non_centred)
+                restricted: Any = {
+                    name: tuple(arguments.get(bound, bound) for bound in interval)
+                    for name, interval in self._restricted.items()
+                }
+                return Run(lambda: self._call(arguments), fixed, self._non_centred, restricted)
 
             result = trace_fn(call, [values[position] for position in traced])
             return result, {names[position]: slot for slot, position in enumerate(traced)}
@@ -193,7 +230,8 @@ class Model:
             ) from error
 
     def _call(self, values: dict[str, Any]) -> Any:
-        values, positional = dict(values), []
+        values = {name: value for name, value in values.items() if name not in self._bounds}
+        positional = []
         parameters = self._signature.parameters.values()
         spread = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
         for parameter in parameters:
@@ -215,18 +253,24 @@ class Model:
         return f"Model({self.name}{inputs})"
 
 
-class _Flat(dist.Distribution):
-    """A flat density that says where to start, for a site whose density is given whole."""
+def _read_interval(name: str, interval: Any) -> tuple[Any, Any]:
+    def read(bound: Any, open_end: float) -> Any:
+        if bound is None or isinstance(bound, str):
+            return bound
+        return None if float(bound) == open_end else float(bound)
 
-    support = dist.constraints.real
-    pytree_data_fields = ("loc", "scale")
-
-    def __init__(self, loc: np.ndarray) -> None:
-        self.loc, self.scale = loc, 1.5
-        super().__init__(batch_shape=loc.shape)
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return jnp.zeros(jnp.shape(value))
+    try:
+        low, high = (read(*pair) for pair in zip(interval, (-np.inf, np.inf), strict=True))
+        numbers = [bound for bound in (low, high) if isinstance(bound, float)]
+        valid = np.isfinite(numbers).all() and numbers == sorted(set(numbers))
+    except (TypeError, ValueError):
+        valid = False
+    if not valid or isinstance(interval, str) or (low is None and high is None):
+        raise ModelError(
+            f"restrict({name}={interval!r}): give (low, high) with low below high, such as (0, "
+            "None)."
+        )
+    return low, high
 
 
 def brief(value: Any) -> str:

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import constraints
-from numpyro.distributions.transforms import AffineTransform, Transform, biject_to
+from numpyro.distributions.transforms import AffineTransform, biject_to
 
 from jaxbf._errors import ModelError
+from jaxbf._model.distributions import LOCATION_SCALE, Correlate, Restricted
 
 Site: TypeAlias = dict[str, Any]
 
 
-_LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 _EXACT_SUPPORT = (
-    *_LOCATION_SCALE,
+    *LOCATION_SCALE,
     dist.HalfNormal,
     dist.HalfCauchy,
     dist.Exponential,
@@ -33,6 +34,7 @@ class Run(NamedTuple):
     call: Callable[[], Any]
     fixed: Mapping[str, Any]
     non_centred: frozenset[str]
+    restricted: Mapping[str, tuple[Any, Any]]
 
 
 class Switch(NamedTuple):
@@ -90,7 +92,7 @@ def scale_of(site: Site) -> Any:
     fn = innermost(site["fn"])
     if type(fn) is dist.MultivariateNormal:
         return fn.scale_tril
-    return fn.scale if type(fn) in _LOCATION_SCALE else None
+    return fn.scale if type(fn) in LOCATION_SCALE else None
 
 
 def transform_of(site: Site) -> Any:
@@ -98,7 +100,7 @@ def transform_of(site: Site) -> Any:
     if site["infer"].get("non_centred") and scale_of(site) is not None:
         fn = innermost(site["fn"])
         if isinstance(fn, dist.MultivariateNormal):
-            return _Correlate(fn.loc, fn.scale_tril)
+            return Correlate(fn.loc, fn.scale_tril)
         return AffineTransform(fn.loc, fn.scale)
     try:
         return biject_to(site["fn"].support)
@@ -117,6 +119,11 @@ def this_step(site: Site, stacked: Any, step_ndim: int) -> Any:
 
 def run_model(run: Run, latent_fn: Callable[[Site], Any]) -> dict[str, Site]:
     """Trace the model with constants at the fixed sites, and ``latent_fn`` at other latents."""
+    return handlers.trace(handle(run, latent_fn)).get_trace()
+
+
+def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False) -> Callable:
+    """The model under `run_model`'s handlers. ``hide_fixed`` masks the fixed sites' priors."""
     fixed = run.fixed
 
     def value_of(site: Site) -> Any:
@@ -132,16 +139,42 @@ def run_model(run: Run, latent_fn: Callable[[Site], Any]) -> dict[str, Site]:
         if not is_latent(site) or site["value"] is not None:
             return None
         if name in fixed:
-            value = this_step(site, fixed[name], len(shape_of(site)))
-            value = fit_shape(name, value, shape_of(site))
-            return value.astype(int) if site["fn"].support.is_discrete else value
+            site["fn"] = site["fn"].mask(not hide_fixed)
+            return _constant(site, fixed[name])
+        if name in run.restricted:
+            site["fn"] = _restrict(site, *run.restricted[name])
         if name in run.non_centred:
             site["infer"] = site["infer"] | {"non_centred": True}
         return latent_fn(site)
 
-    return handlers.trace(
-        _NoRandomness(handlers.substitute(run.call, substitute_fn=value_of))
-    ).get_trace()
+    return _NoRandomness(handlers.substitute(run.call, substitute_fn=value_of))
+
+
+def _constant(site: Site, given: Any) -> Any:
+    value = fit_shape(
+        site["name"], this_step(site, jnp.asarray(given), len(shape_of(site))), shape_of(site)
+    )
+    if not site["fn"].support.is_discrete:
+        return value
+    if np.any(given % 1):
+        raise ModelError(
+            f"The site {site['name']!r} is discrete: fix it to a whole number, not {given}."
+        )
+    # A plain integer can index a list.
+    return value.astype(int) if value.ndim or np.ndim(given) else np.int64(given)
+
+
+def _restrict(site: Site, low: Any, high: Any) -> Any:
+    fn, base = site["fn"], innermost(site["fn"])
+    if isinstance(base, dist.ImproperUniform):
+        return fn
+    if base.event_dim or base.support.is_discrete or type(base).cdf is dist.Distribution.cdf:
+        raise ModelError(
+            f"The site {site['name']!r} cannot be restricted: that needs a continuous prior on "
+            f"scalars with a cdf, and it has {type(base).__name__}. Write the cut prior in the "
+            "model."
+        )
+    return Restricted(base, low, high).expand(fn.shape()).to_event(fn.event_dim)
 
 
 def fit_shape(name: Any, value: Any, shape: tuple[int, ...]) -> Any:
@@ -155,6 +188,19 @@ def fit_shape(name: Any, value: Any, shape: tuple[int, ...]) -> Any:
         ) from None
 
 
+def per_entry(constraint: Any) -> Any:
+    """A constraint without the wrappers that make one event of many entries."""
+    while isinstance(constraint, constraints.independent):
+        constraint = constraint.base_constraint
+    return constraint
+
+
+def lowest_value(site: Site) -> Any:
+    """The first value of a discrete site."""
+    lowest = getattr(per_entry(site["fn"].support), "lower_bound", 0)
+    return np.broadcast_to(np.asarray(lowest, int), shape_of(site))[()]
+
+
 def discover(run: Run) -> dict[str, Site]:
     """Trace the model at an arbitrary point, to learn its sites and their shapes.
 
@@ -164,8 +210,7 @@ def discover(run: Run) -> dict[str, Site]:
 
     def anywhere(site: Site) -> Any:
         free.add(site["name"])
-        discrete = site["fn"].support.is_discrete
-        return jnp.ones(shape_of(site), int if discrete else float)
+        return lowest_value(site) if site["fn"].support.is_discrete else jnp.ones(shape_of(site))
 
     trace = run_model(run, anywhere)
     return {name: {**site, "free": name in free} for name, site in trace.items()}
@@ -180,6 +225,11 @@ def constrain(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
     return jax.lax.select_n(switch.on, value, fit_shape(site["name"], switch.value, shape))
 
 
+def log_jacobian_of(site: Site, unconstrained: Any, value: Any) -> Any:
+    """The log volume that a latent site's value has for each unit of its coordinates."""
+    return jnp.sum(transform_of(site).log_abs_det_jacobian(unconstrained, value))
+
+
 def log_prior_of(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
     """A latent site's log prior density over its unconstrained coordinates."""
     transform, fn = transform_of(site), site["fn"]
@@ -187,8 +237,7 @@ def log_prior_of(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
     if site["name"].endswith("_unobserved"):
         # obs_mask pads the site with entries that nothing uses. Unmasked, they integrate to 1.
         fn = next((x.base_dist for x in layers(fn) if isinstance(x, dist.MaskedDistribution)), fn)
-    log_prior = jnp.sum(_trusting(fn).log_prob(value))
-    log_prior += jnp.sum(transform.log_abs_det_jacobian(unconstrained, value))
+    log_prior = jnp.sum(_trusting(fn).log_prob(value)) + log_jacobian_of(site, unconstrained, value)
     if switch is None:
         return log_prior
     idle = -0.5 * jnp.sum(unconstrained**2 + math.log(math.tau))
@@ -246,9 +295,7 @@ def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
 
     This stands in for prior draws, whose samplers would double the time spent compiling.
     """
-    fn, support = innermost(site["fn"]), site["fn"].support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
+    fn, support = innermost(site["fn"]), per_entry(site["fn"].support)
     centre: Any = 0.0
     spread: Any = 1.5
     if site["infer"].get("non_centred"):
@@ -264,28 +311,6 @@ def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
     except (NotImplementedError, ValueError):
         centre, spread = jnp.zeros(shape), jnp.full(shape, 1.5)
     return centre.astype(float), spread.astype(float)
-
-
-class _Correlate(Transform):
-    """``loc + root @ x``, with any batch of lower-triangular roots."""
-
-    domain = codomain = constraints.real_vector
-
-    def __init__(self, loc: Any, root: Any) -> None:
-        self.loc, self.root = loc, root
-
-    def __call__(self, x: Any) -> Any:
-        return self.loc + jnp.einsum("...ij,...j->...i", self.root, x)
-
-    def _inverse(self, y: Any) -> Any:
-        return jnp.einsum("...ij,...j->...i", jnp.linalg.inv(self.root), y - self.loc)
-
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
-        log_diagonal = jnp.log(jnp.diagonal(self.root, axis1=-2, axis2=-1))
-        return jnp.broadcast_to(log_diagonal, x.shape).sum(axis=-1)
-
-    def tree_flatten(self) -> Any:
-        return (self.loc, self.root), (("loc", "root"), {})
 
 
 class _NoRandomness(handlers.Messenger):

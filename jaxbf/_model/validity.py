@@ -10,7 +10,17 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._model.sites import Site, innermost, is_factor, is_latent, layers, observed_mask
+from jaxbf._model.distributions import Restricted
+from jaxbf._model.sites import (
+    Run,
+    Site,
+    innermost,
+    is_factor,
+    is_latent,
+    layers,
+    observed_mask,
+    per_entry,
+)
 
 
 class Check(NamedTuple):
@@ -20,28 +30,36 @@ class Check(NamedTuple):
     message: str
     shape: tuple[int, ...]
     is_symptom: bool = False
+    is_argument: bool = False
 
 
-def require_sites(names: Mapping[str, Any], sites: Mapping[str, Site]) -> None:
-    """Refuse to fix a site that is not there, or that is data."""
-    known = [
-        name
-        for name, site in sites.items()
-        if is_latent(site) or site["type"] in ("deterministic", "param")
-    ]
-    for name in names:
-        if name not in known:
-            what = "is observed" if name in sites else "is not a parameter of the model"
-            raise ModelError(
-                f"The site {name!r} {what}, so it cannot be fixed. {suggest(name, known)}"
-            )
+def require_sites(run: Run, sites: Mapping[str, Site]) -> None:
+    """Refuse to fix or restrict a site that is not there, or that is data."""
+    latent = [name for name, site in sites.items() if is_latent(site)]
+    derived = [name for name, site in sites.items() if site["type"] in ("deterministic", "param")]
+    for verb, names, known in (
+        ("fixed", run.fixed, latent + derived),
+        ("restricted", run.restricted, latent),
+    ):
+        for name in names:
+            if name not in known:
+                what = (
+                    "has no prior of its own"
+                    if name in derived
+                    else "is observed"
+                    if name in sites
+                    else "is not a parameter of the model"
+                )
+                raise ModelError(
+                    f"The site {name!r} {what}, so it cannot be {verb}. {suggest(name, known)}"
+                )
 
 
-def refuse_ill_posed(sites: Mapping[str, Site], fixed: Mapping[str, Any]) -> None:
+def refuse_ill_posed(sites: Mapping[str, Site], run: Run) -> None:
     """Raise if the model's structure leaves its marginal likelihood undefined."""
-    require_sites(fixed, sites)
+    require_sites(run, sites)
     for name, site in sites.items():
-        if name not in fixed and (reason := _objection(name, site)):
+        if name not in run.fixed and (reason := _objection(name, site)):
             raise ModelError(f"The site {name!r} {reason}")
     if not any(site["type"] == "sample" and site["is_observed"] for site in sites.values()):
         raise ModelError(
@@ -84,10 +102,12 @@ def _prior_objection(site: Site) -> str | None:
             "has a point mass in its prior. Use numpyro.deterministic for a constant, and "
             "compare two models for a spike and a slab."
         )
-    if site["fn"].support.is_discrete:
+    support = per_entry(site["fn"].support)
+    finite = isinstance(support, type(constraints.boolean) | constraints.integer_interval)
+    if support.is_discrete and not finite:
         return (
-            "is discrete and not observed. If it is data, pass them; otherwise sum it out in "
-            "the model, for instance with a mixture distribution."
+            "is discrete, with too many values to sum over. If it is data, pass them; otherwise "
+            "give it a finite support, such as a Categorical's, or sum it out in the model."
         )
     return None
 
@@ -136,6 +156,10 @@ def value_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
         if isinstance(layer, dist.MaskedDistribution) and site["is_observed"]:
             # Arguments under a mask may be anything.
             break
+        if isinstance(layer, Restricted):
+            message = "the prior has next to no mass where it is restricted to. Widen the interval."
+            mass = jnp.asarray(layer.mass)
+            yield Check(name, message, mass.shape, is_argument=True), mass, mass > 0
         if isinstance(layer, dist.Unit):
             continue
         arguments = {
@@ -156,12 +180,11 @@ def value_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
                 f"{type(layer).__name__} is given {argument}={{value}}{{where}}, and {rule}. "
                 "Correct the input that it comes from."
             )
-            yield Check(name, message, valid.shape), value, valid
+            yield Check(name, message, valid.shape, is_argument=True), value, valid
 
 
 def _per_entry(constraint: Any, value: Any) -> Any:
-    while isinstance(constraint, constraints.independent):
-        constraint = constraint.base_constraint
+    constraint = per_entry(constraint)
     valid = jnp.asarray(constraint(value))
     valid = valid.reshape(valid.shape + (1,) * constraint.event_dim)
     return jnp.broadcast_to(valid, jnp.broadcast_shapes(valid.shape, value.shape))

@@ -9,7 +9,7 @@ from jaxbf._checks import warn_of
 from jaxbf._estimate.job import open_job
 from jaxbf._estimate.sides import Side, Source, describe_method, estimate
 from jaxbf._model.model import brief
-from jaxbf._settings import NUTS, Bridge
+from jaxbf._settings import NUTS, Method
 from jaxbf._sweep.grid import read_grid
 from jaxbf.results import Sensitivity
 
@@ -20,7 +20,7 @@ def sensitivity(
     *,
     grid: Any,
     share_draws: bool = True,
-    method: Bridge | None = None,
+    method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.02,
     seed: int | None = None,

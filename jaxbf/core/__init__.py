@@ -15,6 +15,7 @@ from jaxbf.core._bridge import (
 from jaxbf.core._climb import Summit, climb
 from jaxbf.core._gaussian import Gaussian, fit_gaussian
 from jaxbf.core._nuts import Chain, Draws, Tuning, advance_chain
+from jaxbf.core._ordinate import conditional_weights
 from jaxbf.core._pooling import (
     Reweighted,
     SegmentWeights,
@@ -23,6 +24,7 @@ from jaxbf.core._pooling import (
     reweight,
     sum_segments,
 )
+from jaxbf.core._tempering import Ladder, PathEstimate, Sweeps, integrate_path, sweep_ladder
 from jaxbf.core._variance import (
     bounded_scores,
     jackknife_variance,
@@ -35,18 +37,23 @@ __all__ = [
     "Chain",
     "Draws",
     "Gaussian",
+    "Ladder",
+    "PathEstimate",
     "Proposal",
     "Reweighted",
     "SegmentWeights",
     "Summit",
+    "Sweeps",
     "Tuning",
     "advance_chain",
     "bounded_scores",
     "bridge_log_ratios",
     "bridge_sampling",
     "climb",
+    "conditional_weights",
     "fit_gaussian",
     "fit_proposal",
+    "integrate_path",
     "jackknife_variance",
     "mixture_log_density",
     "reconcile_anchors",
@@ -54,5 +61,6 @@ __all__ = [
     "segment_convergence",
     "solve_bridge",
     "sum_segments",
+    "sweep_ladder",
     "variance_of_sum",
 ]

@@ -50,8 +50,11 @@ class Bend(NamedTuple):
         rest = (standard - _features(u) @ self.drift) * xp.exp(_clip(u) @ self.squeeze)
         return rest * (1 - xp.sum(self.hubs, axis=0)) + u @ self.hubs
 
-    def restore(self, straight: Array) -> tuple[Array, Array]:
-        """The positions, and the log Jacobian of this map, at (..., dim) coordinates."""
+    def restore(self, straight: Array, among: Array = 1.0) -> tuple[Array, Array]:
+        """The positions, and the log Jacobian of this map, at (..., dim) coordinates.
+
+        The Jacobian is triangular, and the (dim,) mask ``among`` picks a block of it.
+        """
         xp = namespace(straight, self.hubs)
         location, scale, tail, skew = self.marginal
         u = straight @ self.hubs.T
@@ -59,8 +62,11 @@ class Bend(NamedTuple):
         rest = straight * xp.exp(-_clip(u) @ self.squeeze) + _features(u) @ self.drift
         standard = rest + (location + scale * xp.sinh(angle) - u) @ self.hubs
         slopes = xp.log(scale * tail * xp.cosh(angle) / xp.sqrt(1 + u**2))
-        log_jacobian = xp.sum(slopes - _clip(u) * xp.sum(self.squeeze, axis=1), axis=-1)
-        return self.centre + self.spread * standard, log_jacobian + xp.sum(xp.log(self.spread))
+        hubs, squeeze = (xp.sum(rows * among, axis=1) for rows in (self.hubs, self.squeeze))
+        log_jacobian = xp.sum(slopes * hubs - _clip(u) * squeeze, axis=-1)
+        return self.centre + self.spread * standard, log_jacobian + xp.sum(
+            xp.log(self.spread) * among
+        )
 
     def straighten_gradients(self, straight: Array, gradients: Array) -> Array:
         """Carry a log density's gradients over to straightened coordinates, by the chain rule."""

@@ -57,6 +57,47 @@ class Draws(NamedTuple):
     num_steps: Array
 
 
+class Transition(NamedTuple):
+    """How one transition went."""
+
+    acceptance: Array
+    diverging: Array
+    num_steps: Array
+
+
+def nuts_transition(
+    key: Array,
+    log_density_fn: LogDensityFn,
+    state: HMCState,
+    step_size: Array,
+    max_length: Array,
+    max_tree_depth: int,
+) -> tuple[HMCState, Transition]:
+    """One NUTS transition under the unit metric."""
+    euclidean = default_metric(jnp.ones_like(state.position))
+
+    def should_stop(left: Array, right: Array, total: Array, *_: Any) -> Array:
+        too_long = jnp.mean(total**2) > max_length**2
+        return euclidean.check_turning(left, right, total) | too_long
+
+    def guarded_fn(position: Array) -> Array:
+        # A chain would accept an overflow to +inf, and never leave it.
+        log_density = log_density_fn(position)
+        return log_density + jnp.where(log_density == jnp.inf, jnp.nan, 0)
+
+    metric = euclidean._replace(check_turning=should_stop)
+    kernel = blackjax.nuts.build_kernel()
+    state, info = kernel(key, state, guarded_fn, step_size, metric, max_tree_depth)
+    # A step into a region of zero density is a plain rejection, which biases nothing.
+    left, right = (
+        jnp.isneginf(end.logdensity)
+        & (jnp.max(jnp.abs(end.position - state.position)) < _WALL_DISTANCE)
+        for end in (info.trajectory_leftmost_state, info.trajectory_rightmost_state)
+    )
+    diverging = info.is_divergent & ~(left | right)
+    return state, Transition(info.acceptance_rate, diverging, info.num_integration_steps)
+
+
 def advance_chain(
     key: Array,
     log_density_fn: LogDensityFn,
@@ -72,45 +113,26 @@ def advance_chain(
     The covariance of ``metric`` is the inverse mass matrix. The draws have ``capacity`` rows,
     of which the first ``tuning.num_draws`` are meaningful.
     """
-    kernel = blackjax.nuts.build_kernel()
     start_tuner, update_tuner, final_step_size = dual_averaging_adaptation(
         tuning.target_accept_prob, gamma=0.1
     )
-    euclidean = default_metric(jnp.ones_like(chain.position))
-
-    def should_stop(left: Array, right: Array, total: Array, *_: Any) -> Array:
-        too_long = jnp.mean(total**2) > tuning.max_length**2
-        return euclidean.check_turning(left, right, total) | too_long
 
     # Sampling whitened offsets applies the metric once a step; a mass matrix would also be
     # applied in every energy and every U-turn check.
     def whitened_fn(noise: Array) -> Array:
         return log_density_fn(chain.position + metric.colour(noise))
 
-    unit_metric = euclidean._replace(check_turning=should_stop)
     keys = jax.random.split(key, capacity)
 
     def transition(index: Array, carry: tuple[Any, Any, Draws]) -> tuple[Any, Any, Draws]:
         state, tuner, draws = carry
         step_size = jnp.where(tuning.adapt, jnp.exp(tuner.log_step_size), chain.step_size)
-        state, info = kernel(
-            keys[index], state, whitened_fn, step_size, unit_metric, max_tree_depth
+        state, info = nuts_transition(
+            keys[index], whitened_fn, state, step_size, tuning.max_length, max_tree_depth
         )
-        # A step into a region of zero density is a plain rejection, which biases nothing.
-        ends = info.trajectory_leftmost_state, info.trajectory_rightmost_state
-        near = [jnp.max(jnp.abs(end.position - state.position)) < _WALL_DISTANCE for end in ends]
-        hit_wall = (jnp.isneginf(ends[0].logdensity) & near[0]) | (
-            jnp.isneginf(ends[1].logdensity) & near[1]
-        )
-        row = Draws(
-            state.position,
-            state.logdensity,
-            state.logdensity_grad,
-            info.is_divergent & ~hit_wall,
-            info.num_integration_steps,
-        )
+        row = Draws(state.position, state.logdensity, state.logdensity_grad, *info[1:])
         draws = jax.tree.map(lambda rows, value: rows.at[index].set(value), draws, row)
-        return state, update_tuner(tuner, info.acceptance_rate), draws
+        return state, update_tuner(tuner, info.acceptance), draws
 
     whitened_gradient = metric.rotate(chain.gradient * metric.scale, 1)
     state = HMCState(jnp.zeros_like(chain.position), chain.log_density, whitened_gradient)

@@ -1,5 +1,7 @@
-"""Figures of results. Each function draws on the axes given, or on new ones, and returns them."""
+"""Figures. Each function draws on the axes given, or on new ones, and returns them."""
 
+from jaxbf.plot._routes import path, savage_dickey
 from jaxbf.plot._sensitivity import sensitivity
+from jaxbf.plot._teaching import animate_explanation, explain
 
-__all__ = ["sensitivity"]
+__all__ = ["animate_explanation", "explain", "path", "savage_dickey", "sensitivity"]

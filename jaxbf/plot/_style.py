@@ -21,6 +21,11 @@ def plain(text: Any, width: int = 60) -> str:
     return textwrap.fill(str(text), width).replace("$", r"\$")
 
 
+def verdict_note(result: Any) -> str | None:
+    """A legend's title that warns of a doubtful result."""
+    return None if result.reliable else "not reliable"
+
+
 def new_axes(ax: "Axes | None") -> "Axes":
     """The axes given, or new ones of a size for one column of text."""
     if ax is None:

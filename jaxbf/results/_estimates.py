@@ -121,6 +121,9 @@ class BayesFactor(Estimate):
         """The probability of the numerator after the data, if one of the two models is true."""
         return exp(-np.logaddexp(0, -self._log_odds(prior_odds)))
 
+    def _details(self) -> list[tuple[str, str]]:
+        return []
+
     def _log_odds(self, prior_odds: Any) -> Any:
         odds = np.asarray(prior_odds)
         if odds.dtype.kind not in "iuf" or not np.all((odds > 0) & np.isfinite(odds)):
@@ -142,11 +145,58 @@ class BayesFactor(Estimate):
             ("BF", exponential(self.log_bf) + interval),
             ("log BF", with_error(self.log_bf, self.mcse)),
             ("evidence", f"{self.label}, for {favoured}" if abs(self.log_bf) > 0 else self.label),
+            *self._details(),
             *self._closing_facts(),
         ]
         return Report(
             f"Bayes factor of {self.numerator} over {self.denominator}", facts, self.problems
         )
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class NormalEffect(BayesFactor):
+    """A Bayes factor from a published estimate, with the effect's normal posterior."""
+
+    posterior_mean: float
+    posterior_sd: float
+
+    def _columns(self) -> dict[str, Any]:
+        return super()._columns() | {
+            "posterior_mean": self.posterior_mean,
+            "posterior_sd": self.posterior_sd,
+        }
+
+    def _details(self) -> list[tuple[str, str]]:
+        return [
+            ("posterior", f"normal, mean {self.posterior_mean:.6g}, sd {self.posterior_sd:.6g}")
+        ]
+
+
+class Ordinates(NamedTuple):
+    """A scalar site's prior on a grid of values, its posterior draws, and its prior at the null."""
+
+    site: str
+    at: float
+    log_prior_at: float
+    values: np.ndarray
+    log_prior: np.ndarray
+    draws: np.ndarray
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class SavageDickey(BayesFactor):
+    """A Bayes factor of a model over its point null.
+
+    ``ordinates`` is ``None`` unless the null is of one scalar whose prior stands alone.
+    """
+
+    ordinates: Ordinates | None
+
+    def _details(self) -> list[tuple[str, str]]:
+        if self.ordinates is None:
+            return []
+        prior, posterior = (exponential(self.ordinates.log_prior_at - x) for x in (0, self.log_bf))
+        return [("density at the null", f"prior {prior}, posterior {posterior}")]
 
 
 def exp(log_values: Any) -> Any:

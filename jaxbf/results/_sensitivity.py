@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbf._model.model import brief
 from jaxbf.results._display import Report, decimals, exponential
-from jaxbf.results._estimates import Estimate, exp
+from jaxbf.results._estimates import Estimate, Observations, exp
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,6 +37,8 @@ class Sensitivity(Estimate):
         draws or a denominator share part of their error.
     cell_problems
         Each cell's problems as one string, which is empty where it is reliable.
+    observations
+        The data, for a closed form that may yet be divided by another.
     """
 
     grid: Mapping[str, np.ndarray]
@@ -46,6 +48,7 @@ class Sensitivity(Estimate):
     cell_problems: np.ndarray
     numerator: str
     denominator: str | None
+    observations: Observations | None = None
 
     @property
     def reliable(self) -> np.ndarray:
@@ -71,7 +74,7 @@ class Sensitivity(Estimate):
 
         indices = np.unravel_index(rows, self.log_ml.shape)
         keys = {
-            key: labels(values)[indices[0 if self.is_table else axis]]
+            key: labels(values)[rows if self.is_table else indices[axis]]
             for axis, (key, values) in enumerate(self.grid.items())
         }
         frame = pd.DataFrame(
@@ -90,7 +93,10 @@ class Sensitivity(Estimate):
 
         dims = ("point",) if self.is_table else tuple(self.grid)
         coords = {k: ("point" if self.is_table else k, labels(v)) for k, v in self.grid.items()}
-        variables = {name: (dims, array.copy()) for name, array in self._columns().items()}
+        variables = {
+            name: (dims, array.flatten() if self.is_table else array.copy())
+            for name, array in self._columns().items()
+        }
         return xr.Dataset(variables, coords, self._provenance())
 
     def _report(self) -> Report:
@@ -115,6 +121,20 @@ class Sensitivity(Estimate):
         if self.denominator is not None:
             title = f"Bayes factor of {self.numerator} over {self.denominator}"
         return Report(f"{title}, by {', '.join(self.grid)}", facts, self.problems, table)
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class NormalEffects(Sensitivity):
+    """Bayes factors from a published estimate, with each prior's normal posterior."""
+
+    posterior_mean: np.ndarray
+    posterior_sd: np.ndarray
+
+    def _columns(self) -> dict[str, Any]:
+        return {
+            "posterior_mean": self.posterior_mean,
+            "posterior_sd": self.posterior_sd,
+        } | super()._columns()
 
 
 def labels(values: np.ndarray) -> np.ndarray:

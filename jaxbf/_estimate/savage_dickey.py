@@ -1,0 +1,214 @@
+"""`savage_dickey`: a Bayes factor against a point null, from the full model's draws alone."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbf import core
+from jaxbf._checks import MAX_DIVERGENT, validate, warn_of
+from jaxbf._engine import SEGMENT
+from jaxbf._errors import ModelError
+from jaxbf._estimate import chains as sampling
+from jaxbf._estimate import starts
+from jaxbf._estimate.adoption import log_joint, unconstrain
+from jaxbf._estimate.fit import Fit
+from jaxbf._estimate.funnels import Funnel
+from jaxbf._estimate.job import Job, open_job
+from jaxbf._estimate.sides import estimate
+from jaxbf._estimate.verbs import ratio_of
+from jaxbf._model import Cells, Model, trace_models
+from jaxbf._settings import NUTS
+from jaxbf.core._bridge import NUM_FOLDS, training_fold
+from jaxbf.results import Ordinates, SavageDickey
+
+# Strict, since the draws come from one side only: uneven terms have a tail that is not yet seen.
+_MIN_ESS, _MIN_EFFICIENCY = 400, 0.4
+_MAX_PARETO_K = 0.3
+_MAX_EXTRA_DRAWS = 16_384
+
+
+def savage_dickey(
+    fit: Fit,
+    site: str | Mapping[str, Any],
+    *,
+    at: Any = 0.0,
+    sampler: NUTS | None = None,
+    precision: float = 0.02,
+    seed: int | None = None,
+    progress: bool = True,
+) -> SavageDickey:
+    """The Bayes factor of a fitted model over its point null, ``model.fix(site=at)``.
+
+    It is the prior density at the null over the posterior density there. The posterior ordinate
+    comes from conditional densities, not from a kernel estimate, and where the site's prior
+    depends on other parameters the ratio is corrected for that. If the null lies where the draws
+    say too little, both models are bridged instead, and ``method`` says so.
+
+    Parameters
+    ----------
+    fit
+        The full model's posterior. It is left as it was.
+    site, at
+        The site and its null value, or ``{site: value, ...}`` for a joint null.
+    sampler, precision, seed, progress
+        As in `marginal_likelihood`.
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(
+            f"Expected a Fit, but got {type(fit).__name__}. Call jaxbf.fit(model) first."
+        )
+    values = dict(site) if isinstance(site, Mapping) else {site: at}
+    if not values or not all(isinstance(n, str) and n not in fit.model.fixed for n in values):
+        raise ModelError(f"site={site!r}: name a free site, or give {{site: value, ...}}.")
+    null = fit.part.model.fix(**values)
+    with open_job(sampler, seed, progress, None, precision) as job:
+        fields = _from_ordinate(job, fit, null, list(values))
+        if fields is None:
+            fields = ratio_of(estimate(job, [fit, null]))
+            fields["method"] += ", since the draws cannot give the ordinate"
+        result = SavageDickey(
+            **fields, seed=job.seed, ordinates=_ordinates(job, fit, null, list(values))
+        )
+    warn_of(result.problems)
+    return result
+
+
+def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[str, Any] | None:
+    """The Bayes factor's fields, or ``None`` if this route cannot be trusted to give them."""
+    (full,), (nested,) = trace_models([fit.part.model, null], {}, 1, "always")
+    validate(job.programs, nested)
+    density, draws = full.cells.density, fit.positions_for(job, full)
+    if nested.cells.density is not density or fit.problems or draws.shape[1] < SEGMENT:
+        return None
+    chains = sampling.Chains(full.cells, job.stream(0), job.sampler.target_accept_prob)
+    try:
+        if not fit.is_vetted and starts.finds_other_modes(job, chains, draws):
+            return None
+    except Funnel:
+        return None
+    spans = [np.arange(block.start, block.stop) for block in density.blocks if block.name in names]
+    tested = (np.concatenate(spans)[:, None] == np.arange(density.dim)).astype(float)
+    last = {block.name: fit.draws[block.name][0, -1] for block in density.blocks}
+    last |= {name: np.broadcast_to(null.fixed[name], last[name].shape) for name in names}
+    at = tested @ np.nan_to_num(unconstrain(job, full, last, 1)[0], nan=1e9, posinf=1e9, neginf=1e9)
+    # A null on a bound has no coordinates, and the middle of the posterior will do.
+    at = np.where(np.abs(at) < 700, at, tested @ draws.mean(axis=(0, 1)))
+    batches = [_log_terms(job, full.cells, nested.cells, tested, at, draws)]
+    while True:
+        flat = np.concatenate([batch.reshape(-1, SEGMENT) for batch in batches])
+        if np.isnan(flat).any() or not np.isfinite(flat.max()):
+            return None
+        pooled = core.reweight(core.sum_segments(flat[None]), np.ones((len(flat), 1)))
+        variance = sum(core.variance_of_sum(np.exp(batch - pooled.log_ml[0])) for batch in batches)
+        extra = flat.size * (variance / job.precision**2 - 1)
+        if (
+            pooled.ess[0] < max(_MIN_ESS, _MIN_EFFICIENCY * flat.size)
+            or pooled.pareto_k[0] > _MAX_PARETO_K
+            or extra > _MAX_EXTRA_DRAWS
+        ):
+            return None
+        if extra <= 0:
+            break
+        if (more := _draw_more(job, chains, draws, extra + 0.15 * flat.size)) is None:
+            return None
+        batches.append(_log_terms(job, full.cells, nested.cells, tested, at, more))
+    weights = {
+        "num_draws": flat.size,
+        "weight_ess": float(pooled.ess[0]),
+        "pareto_k": float(pooled.pareto_k[0]),
+    }
+    return {
+        "log_bf": math.log(flat.size) - float(pooled.log_ml[0]),
+        "mcse": math.sqrt(variance),
+        "numerator": fit.model.name,
+        "denominator": null.name,
+        "problems": (),
+        "method": "Savage-Dickey",
+        "diagnostics": dict(fit.diagnostics) | weights,
+    }
+
+
+def _draw_more(
+    job: Job, chains: sampling.Chains, earlier: np.ndarray, count: float
+) -> np.ndarray | None:
+    if chains.state is None:
+        sampling.resume(job, chains, earlier)
+        try:
+            sampling.warm_up(job, [chains])
+        except Funnel:
+            return None
+    length = max(math.ceil(count / job.num_chains / SEGMENT), job.pilot_segments) * SEGMENT
+    (draws,) = sampling.advance(job, [chains], length, gradients=False)
+    return None if draws.diverging.mean() > MAX_DIVERGENT else draws.position
+
+
+def _log_terms(
+    job: Job, full: Cells, null: Cells, tested: np.ndarray, at: np.ndarray, draws: np.ndarray
+) -> np.ndarray:
+    """For each (chain, draw), the log of a term whose mean is the null's Bayes factor."""
+    draws = draws[:, draws.shape[1] % SEGMENT :]
+    flat = draws.reshape(-1, draws.shape[-1])
+    folds, gradients = (
+        np.split(x, NUM_FOLDS) for x in (flat, job.programs.evaluate(full, flat, "gradient"))
+    )
+
+    def weigh(fold: int) -> tuple[np.ndarray, ...]:
+        proposal = core.fit_proposal(folds[training_fold(fold)], gradients[training_fold(fold)])
+        return core.conditional_weights(proposal, folds[fold], tested, at)
+
+    log_weights, slid, mirrored = map(
+        np.concatenate, zip(*job.engine.each(weigh, range(NUM_FOLDS)), strict=True)
+    )
+    # In the null the tested coordinates are idle and standard normal: at 0, they add a constant.
+    log_null = log_joint(job, null, slid * (1 - tested.sum(axis=0))) + len(tested) / 2 * math.log(
+        math.tau
+    )
+    terms = log_weights + log_null - log_joint(job, full, flat)
+    # Weight that falls beyond a wall of zero density would be lost without a trace.
+    return np.where(np.isfinite(log_joint(job, full, mirrored)), terms, np.nan).reshape(
+        draws.shape[:2]
+    )
+
+
+def _ordinates(job: Job, fit: Fit, null: Model, names: list[str]) -> Ordinates | None:
+    """The curves behind the ratio, for one scalar site whose prior depends on no other."""
+    blocks, name = fit.part.cells.density.blocks, names[0]
+    sizes = [math.prod(block.constrained_shape) for block in blocks]
+    index = next((at for at, block in enumerate(blocks) if block.name == name), None)
+    if (
+        len(names) > 1
+        or index is None
+        or sizes[index] != 1
+        or not blocks[index].has_prior
+        or fit.part.cells.density.sums_out
+    ):
+        return None
+
+    def read(trace: dict) -> dict:
+        prior = trace[name]["fn"]
+        log_prior = jnp.where(
+            prior.support(trace[name]["value"]), prior.log_prob(trace[name]["value"]), -np.inf
+        )
+        return {
+            "log_prior": jnp.sum(log_prior),
+            "parents": prior.log_prob(jnp.full(prior.shape(), at)),
+        }
+
+    at, draws = null.fixed[name].item(), fit.draws[name].ravel()
+    cell = fit.part.at_values(read)
+    if 0 in cell.density.graph.inputs_reaching(["parents"], {}):
+        return None
+    low, high = np.quantile(draws, [0.001, 0.999])
+    low, high = min(low, at), max(high, at)
+    values = np.append(np.linspace(low - 0.6 * (high - low), high + 0.6 * (high - low), 600), at)
+    points = np.zeros((len(values), sum(sizes)))
+    points[:, sum(sizes[:index])] = values
+    log_prior = job.programs.evaluate(cell, points, "log_prior")
+    return (
+        Ordinates(name, at, float(log_prior[-1]), values[:-1], log_prior[:-1], draws)
+        if np.isfinite(log_prior[-1])
+        else None
+    )

@@ -1,0 +1,139 @@
+"""Sum out discrete latent sites.
+
+Up to 1,024 joint values are listed, which is right however the model is written. Beyond that,
+as for a label on every row, funsor sums plate by plate, under NumPyro's rules for enumeration.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import logsumexp
+from numpyro import handlers
+from numpyro.distributions import constraints
+
+from jaxbf._errors import ModelError
+from jaxbf._model import sites
+from jaxbf._model.validity import Check
+
+_MAX_LISTED = 1024
+_MAX_UNROLLED = 128
+
+
+class Choice(NamedTuple):
+    """A discrete latent site, and the values that each of its entries can take."""
+
+    name: str
+    shape: tuple[int, ...]
+    values: range
+    plate_depth: int
+
+
+def find_choices(found: Mapping[str, sites.Site]) -> tuple[Choice, ...]:
+    """The discrete latent sites of a model."""
+    depth = max(
+        (-plate.dim for site in found.values() for plate in site.get("cond_indep_stack", ())),
+        default=0,
+    )
+    return tuple(
+        Choice(name, jnp.shape(site["value"]), _values_of(site["fn"].support), depth)
+        for name, site in found.items()
+        if site["free"] and site["fn"].support.is_discrete
+    )
+
+
+def _values_of(support: Any) -> range:
+    support = sites.per_entry(support)
+    if isinstance(support, type(constraints.boolean)):
+        return range(2)
+    # A traced bound fails here, and so becomes static.
+    return range(int(np.min(support.lower_bound)), int(np.max(support.upper_bound)) + 1)
+
+
+def is_listable(choices: Sequence[Choice]) -> bool:
+    """Whether the joint values are few enough to list."""
+    return sum(math.prod(c.shape) * math.log2(len(c.values)) for c in choices) <= math.log2(
+        _MAX_LISTED
+    )
+
+
+def sum_over_list(
+    evaluate_fn: Callable[[dict[str, Any]], dict[str, Any]],
+    choices: Sequence[Choice],
+    checks: Sequence[Check],
+    position: Any,
+) -> dict[str, Any]:
+    """Combine a model's results over every joint value. ``evaluate_fn`` fills in ``checks``."""
+    options = [
+        [
+            np.reshape(entries, c.shape)
+            for entries in itertools.product(c.values, repeat=math.prod(c.shape))
+        ]
+        for c in choices
+    ]
+    joint = [
+        dict(zip((c.name for c in choices), row, strict=True))
+        for row in itertools.product(*options)
+    ]
+    try:
+        stacked = jax.vmap(evaluate_fn)(jax.tree.map(lambda *x: np.stack(x), *joint))
+    except (TypeError, IndexError):
+        # The model indexes a list or a NumPy array with the site, or branches on it.
+        if len(joint) > _MAX_UNROLLED:
+            raise
+        each = [evaluate_fn({name: value[()] for name, value in row.items()}) for row in joint]
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *each)
+
+    log_joint = stacked["log_prior"] + stacked["log_likelihood"]
+    results = jax.tree.map(lambda x: x[0], stacked)
+    results["log_prior"] = logsumexp(stacked["log_prior"])
+    results["log_likelihood"] = logsumexp(log_joint) - results["log_prior"]
+    # A fit draws the joint value given the position, whose own bits seed the draw.
+    bits = jax.lax.bitcast_convert_type(jnp.sum(position), jnp.uint32)
+    drawn = jax.random.categorical(jax.random.wrap_key_data(bits, impl="threefry2x32"), log_joint)
+    results["values"] = jax.tree.map(
+        lambda x: jnp.take(x, drawn, axis=0, mode="clip"), stacked["values"]
+    )
+    for at, (check, values, valid) in enumerate(
+        zip(checks, stacked["checked"], stacked["valid"], strict=True)
+    ):
+        # Arguments must always be valid; the data need only be possible under some value.
+        results["valid"][at] = (
+            jnp.all(valid, axis=0) if check.is_argument else jnp.any(valid, axis=0)
+        )
+        results["checked"][at] = jnp.take_along_axis(values, jnp.argmin(valid, axis=0)[None], 0)[0]
+    return results
+
+
+def sum_over_plates(
+    run: sites.Run, choices: Sequence[Choice], blocks: Sequence[Any], position: Any
+) -> tuple[Any, Any]:
+    """The log prior of the continuous sites and the log likelihood, without Jacobians."""
+    from numpyro.contrib import funsor
+
+    by_name = {block.name: block for block in blocks}
+
+    def latent_fn(site: sites.Site) -> Any:
+        if (block := by_name.get(site["name"])) is None:
+            return None
+        value = sites.constrain(site, block.cut(position), None)
+        if jnp.size(value) > math.prod(block.constrained_shape):
+            raise ModelError(
+                f"The support of {site['name']!r} depends on a discrete site with too many values "
+                "to list. Sum that site out in the model, with a mixture distribution."
+            )
+        return value
+
+    def log_density(model: Callable[[], Any]) -> Any:
+        enumerated = funsor.enum(funsor.config_enumerate(model), -choices[0].plate_depth - 1)
+        return funsor.log_density(enumerated, (), {}, {})[0]
+
+    model = sites.handle(run, latent_fn, hide_fixed=True)
+    log_prior = log_density(
+        handlers.block(model, hide_fn=lambda site: site.get("is_observed", False))
+    )
+    return log_prior, log_density(model) - log_prior

@@ -1,0 +1,104 @@
+"""The distributions and transforms that jaxbf puts into a user's model."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import Transform
+
+LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+
+
+class Flat(dist.Distribution):
+    """A flat density that says where to start, for a site whose density is given whole."""
+
+    support = constraints.real
+    pytree_data_fields = ("loc", "scale")
+
+    def __init__(self, loc: np.ndarray) -> None:
+        self.loc, self.scale = loc, 5.0
+        super().__init__(batch_shape=loc.shape)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return jnp.zeros(jnp.shape(value))
+
+
+class Correlate(Transform):
+    """``loc + root @ x``, with any batch of lower-triangular roots."""
+
+    domain = codomain = constraints.real_vector
+
+    def __init__(self, loc: Any, root: Any) -> None:
+        self.loc, self.root = loc, root
+
+    def __call__(self, x: Any) -> Any:
+        return self.loc + jnp.einsum("...ij,...j->...i", self.root, x)
+
+    def _inverse(self, y: Any) -> Any:
+        return jnp.einsum("...ij,...j->...i", jnp.linalg.inv(self.root), y - self.loc)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        log_diagonal = jnp.log(jnp.diagonal(self.root, axis1=-2, axis2=-1))
+        return jnp.broadcast_to(log_diagonal, x.shape).sum(axis=-1)
+
+    def tree_flatten(self) -> Any:
+        return (self.loc, self.root), (("loc", "root"), {})
+
+
+class Restricted(dist.Distribution):
+    """A scalar distribution cut to an interval and renormalised. ``None`` leaves a side open."""
+
+    pytree_data_fields = ("base_dist", "low", "high")
+
+    def __init__(self, base_dist: Any, low: Any, high: Any) -> None:
+        self.base_dist, self.low, self.high = base_dist, low, high
+        super().__init__(batch_shape=base_dist.batch_shape, validate_args=False)
+
+    def _bounds(self) -> tuple[Any, Any]:
+        def tighter(pick: Any, *bounds: Any) -> Any:
+            given = [bound for bound in bounds if bound is not None]
+            return pick(*given) if len(given) == 2 else next(iter(given), None)
+
+        support = self.base_dist.support
+        return (
+            tighter(jnp.maximum, self.low, getattr(support, "lower_bound", None)),
+            tighter(jnp.minimum, self.high, getattr(support, "upper_bound", None)),
+        )
+
+    @property
+    def support(self) -> Any:
+        low, high = self._bounds()
+        if low is None or high is None:
+            return constraints.less_than(high) if low is None else constraints.greater_than(low)
+        return constraints.interval(low, high)
+
+    @property
+    def mass(self) -> Any:
+        """The base's probability of the interval, or 0 where rounding would decide it."""
+        base, (low, high) = self.base_dist, self._bounds()
+
+        def below(bound: Any, default: float) -> Any:
+            return default if bound is None else base.cdf(bound)
+
+        # An open side is not evaluated: at the base's own bound the slope can be infinite.
+        under, upto = (
+            below(self.low if self.low is None else low, 0.0),
+            below(self.high if self.high is None else high, 1.0),
+        )
+        if isinstance(base, LOCATION_SCALE) and low is not None:
+            # An upper tail is accurate only as the mirror image of a lower one.
+            mirrored = (
+                below(None if high is None else 2 * base.loc - high, 0.0),
+                base.cdf(2 * base.loc - low),
+            )
+            under, upto = (
+                jnp.where(low > base.loc, *pair)
+                for pair in zip(mirrored, (under, upto), strict=True)
+            )
+        return jnp.where(upto - under > 1e-10 * upto, upto - under, 0.0)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        mass = self.mass
+        return jnp.where(mass > 0, self.base_dist.log_prob(value) - jnp.log(mass), -jnp.inf)

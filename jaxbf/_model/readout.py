@@ -1,0 +1,165 @@
+"""Everything that one run of a model says at a position: densities, checks, data and values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxbf._model import discrete, sites
+from jaxbf._model.validity import Check, value_checks
+
+SCALE = "scale of "
+
+
+class Block(NamedTuple):
+    """Where a latent site sits in the flat vector, and its shapes there and in the model."""
+
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    constrained_shape: tuple[int, ...]
+    has_prior: bool
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+    def cut(self, position: Any) -> Any:
+        return position[self.start : self.stop].reshape(self.shape)
+
+
+class Reader:
+    """Reads a model out. Afterwards ``checks`` and ``factors`` describe the results."""
+
+    def __init__(self, blocks: Sequence[Block], choices: Sequence[discrete.Choice]) -> None:
+        self._blocks, self._choices = blocks, choices
+        self.checks: list[Check] = []
+        self.factors: list[str] = []
+
+    def read(
+        self, run: sites.Run, switches: Mapping[str, sites.Switch], position: Any
+    ) -> dict[str, Any]:
+        """The results at a position, with any discrete sites summed out."""
+
+        def given(chosen: dict[str, Any]) -> dict[str, Any]:
+            results, self.checks[:], self.factors[:] = _evaluate(
+                run, switches, self._blocks, position, chosen
+            )
+            return results
+
+        if not self._choices:
+            return given({})
+        if discrete.is_listable(self._choices):
+            results = discrete.sum_over_list(given, self._choices, self.checks, position)
+        else:
+            results = given({})
+            log_prior, results["log_likelihood"] = discrete.sum_over_plates(
+                run, self._choices, self._blocks, position
+            )
+            results["log_prior"] = log_prior + results["log_jacobian"]
+            results["values"] = {
+                block.name: results["values"][block.name] for block in self._blocks
+            }
+            # What fails for one value of the discrete sites may be fine for the others.
+            results["valid"] = [
+                valid | check.is_symptom
+                for check, valid in zip(self.checks, results["valid"], strict=True)
+            ]
+        total = results["log_prior"] + results["log_likelihood"]
+        self.checks.append(
+            Check(
+                self._choices[0].name,
+                "the sum over its values is {value}. Check the probabilities, and what each value "
+                "leads to.",
+                (),
+                is_symptom=True,
+            )
+        )
+        results["checked"].append(total)
+        results["valid"].append(jnp.isfinite(total))
+        # A scale that depends on a discrete site cannot be non-centred.
+        return {name: value for name, value in results.items() if not name.startswith(SCALE)}
+
+
+def _evaluate(
+    run: sites.Run,
+    switches: Mapping[str, sites.Switch],
+    blocks: Sequence[Block],
+    position: Any,
+    chosen: Mapping[str, Any],
+) -> tuple[dict[str, Any], list[Check], list[str]]:
+    coordinates = {block.name: block.cut(position) for block in blocks}
+    discretes: set[str] = set()
+
+    def latent_fn(site: sites.Site) -> Any:
+        if site["name"] not in coordinates:
+            discretes.add(site["name"])
+            if site["name"] not in chosen:
+                return sites.lowest_value(site)
+            value = chosen[site["name"]]
+            return sites.this_step(
+                site, jnp.asarray(value) if jnp.ndim(value) else value, len(sites.shape_of(site))
+            )
+        return sites.constrain(site, coordinates[site["name"]], switches.get(site["name"]))
+
+    trace = sites.run_model(run, latent_fn)
+    latents = [trace[block.name] for block in blocks]
+    observed = [s for s in trace.values() if s["type"] == "sample" and s["is_observed"]]
+    log_priors = [
+        sites.log_prior_of(site, coordinates[site["name"]], switches.get(site["name"]))
+        for site in latents
+    ]
+    log_likelihoods = [sites.log_likelihood_of(site) for site in observed]
+    ranges = [
+        sites.typical_range(site, block.shape) for site, block in zip(latents, blocks, strict=True)
+    ]
+
+    summed = [site for name, site in trace.items() if name in discretes]
+    log_priors += [jnp.sum(site["fn"].log_prob(site["value"])) for site in summed]
+    log_jacobians = [
+        sites.log_jacobian_of(s, coordinates[s["name"]], s["value"]) for s in latents if summed
+    ]
+
+    checks, verdicts = [], []
+    for site, total in zip(
+        [*latents, *summed, *observed], [*log_priors, *log_likelihoods], strict=True
+    ):
+        message = (
+            "its log density is {value} at every parameter value tried. Look for missing values "
+            "among the inputs, and for data that the model makes impossible."
+        )
+        finite = (Check(site["name"], message, (), is_symptom=True), total, jnp.isfinite(total))
+        for check, value, valid in [*value_checks(site), finite]:
+            if site["name"] in switches:
+                valid |= switches[site["name"]].on
+            checks.append(check)
+            verdicts.append((jnp.broadcast_to(value, valid.shape), valid))
+
+    results = {
+        "log_prior": sum(log_priors, jnp.zeros(())),
+        "log_likelihood": sum(log_likelihoods, jnp.zeros(())),
+        "log_jacobian": sum(log_jacobians, jnp.zeros(())),
+        "centre": join([centre for centre, _ in ranges]),
+        "spread": join([spread for _, spread in ranges]),
+        "checked": [value for value, _ in verdicts],
+        "valid": [valid for _, valid in verdicts],
+        "data": [
+            join(column) for column in zip(([], []), *map(sites.data_of, observed), strict=True)
+        ],
+        "values": {
+            name: jax.tree.map(jnp.asarray, site["value"])
+            for name, site in trace.items()
+            if name in coordinates or name in discretes or site["type"] == "deterministic"
+        },
+    }
+    for site in latents:
+        if site["name"] not in run.non_centred and (scale := sites.scale_of(site)) is not None:
+            results[SCALE + site["name"]] = jnp.asarray(scale)
+    return results, checks, [site["name"] for site in observed if sites.is_factor(site)]
+
+
+def join(arrays: Sequence[Any]) -> Any:
+    """Arrays, flattened and end to end."""
+    return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(jnp.asarray(array)) for array in arrays)])

@@ -1,0 +1,233 @@
+"""Thermodynamic integration along a geometric path, with swaps between its rungs.
+
+At temperature ``t`` the log density is ``log base + t * integrand``, where the base is normalised
+and the integrand is the log of target over base. The log integral of the target is then the
+integral over ``t`` of the integrand's mean (Gelman & Meng 1998).
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from blackjax.mcmc.hmc import HMCState
+from jax.extend.core import jaxpr_as_fun
+
+from jaxbf.core._namespace import Array, LogDensityFn, namespace
+from jaxbf.core._nuts import Tuning, nuts_transition
+from jaxbf.core._variance import variance_of_sum
+
+
+class Ladder(NamedTuple):
+    """The rungs of one chain, coldest last. Only the first ``num_rungs`` rows are in use.
+
+    Attributes
+    ----------
+    temperature, step_size : (rung,)
+    scale, position : (rung, dim)
+    climbing : (rung,)
+        Whether the state on a rung has been at the base more recently than at the target.
+    """
+
+    num_rungs: Array
+    temperature: Array
+    step_size: Array
+    scale: Array
+    position: Array
+    climbing: Array
+
+
+class Sweeps(NamedTuple):
+    """What a run of sweeps over a ladder saw.
+
+    Attributes
+    ----------
+    integrand : (sweep, rung)
+    top : (sweep, dim)
+        The states on the last rung, which are draws of the target.
+    rejection : (rung,)
+        The summed probability of refusing a swap with the next rung.
+    moves, gradients : (rung, dim)
+        Summed squares of the NUTS moves and of the gradients, which give a local scale.
+    num_arrivals
+        States that travelled from the base to the target.
+    num_divergent
+        On the last rung. The others are expected to meet cliffs, and swaps carry them past.
+    """
+
+    integrand: Array
+    top: Array
+    rejection: Array
+    moves: Array
+    gradients: Array
+    num_arrivals: Array
+    num_divergent: Array
+    num_steps: Array
+
+
+class PathEstimate(NamedTuple):
+    """A thermodynamic estimate.
+
+    Attributes
+    ----------
+    log_ml
+        The corrected trapezoid, with stepping stones across the intervals that it cannot resolve.
+    mcse
+        Its error: Monte Carlo and ``discretisation`` together.
+    trapezoid, stepping_stone
+        Each rule alone. The trapezoid leaves out its first interval, which stepping stones cross.
+    mean, sd : (rung,)
+        Of the integrand.
+    influence : (chain, sweep)
+    """
+
+    log_ml: Array
+    mcse: Array
+    discretisation: Array
+    trapezoid: Array
+    stepping_stone: Array
+    mean: Array
+    sd: Array
+    influence: Array
+
+
+def sweep_ladder(
+    key: Array,
+    log_base_fn: LogDensityFn,
+    integrand_fn: LogDensityFn,
+    ladder: Ladder,
+    tuning: Tuning,
+    *,
+    capacity: int,
+    max_tree_depth: int = 10,
+    vectorized: bool = False,
+) -> tuple[Ladder, Sweeps]:
+    """Make ``tuning.num_draws`` sweeps, at most ``capacity``: NUTS on every rung, then swaps.
+
+    Even and odd pairs swap in turn, which moves states ballistically (Syed et al. 2022). With
+    ``vectorized`` the rungs go under ``vmap``, and otherwise one after another.
+    """
+    rungs = jnp.arange(len(ladder.temperature))
+    last = ladder.num_rungs - 1
+
+    def move(
+        rung_key: Array, temperature: Array, step_size: Array, scale: Array, start: Array
+    ) -> Any:
+        def tempered_fn(noise: Array) -> Array:
+            point = start + scale * noise
+            # The base must be free to go where the integrand, or its gradient, is not finite.
+            heat = jax.lax.cond(
+                temperature > 0, integrand_fn, lambda x: jnp.zeros_like(x[0]), point
+            )
+            return log_base_fn(point) + temperature * heat
+
+        origin = jnp.zeros_like(start)
+        state = HMCState(origin, *jax.value_and_grad(tempered_fn)(origin))
+        state, info = nuts_transition(
+            rung_key, tempered_fn, state, step_size, tuning.max_length, max_tree_depth
+        )
+        end, integrand = (
+            start + scale * state.position,
+            integrand_fn(start + scale * state.position),
+        )
+        return (
+            end,
+            jnp.where(jnp.isnan(integrand), -jnp.inf, integrand),
+            state.logdensity_grad / scale,
+            info,
+        )
+
+    def sweep(index: Array, carry: tuple[Ladder, Sweeps]) -> tuple[Ladder, Sweeps]:
+        ladder, seen = carry
+        keys = jax.random.split(jax.random.fold_in(key, index), len(rungs) + 1)
+        inputs = keys[1:], ladder.temperature, ladder.step_size, ladder.scale, ladder.position
+        position, integrand, gradient, info = _map_rungs(move, inputs, ladder.num_rungs, vectorized)
+        gain = jnp.diff(ladder.temperature, append=0) * -jnp.diff(integrand, append=0)
+        chance = jnp.where(jnp.isnan(gain) | (rungs >= last), 0, jnp.exp(jnp.minimum(gain, 0)))
+        up = (jax.random.uniform(keys[0], rungs.shape) < chance) & (rungs % 2 == index % 2)
+        source = rungs + up - jnp.roll(up, 1)
+        climbing, used = ladder.climbing[source], rungs <= last
+        correction = (
+            tuning.adapt * (info.acceptance - tuning.target_accept_prob) / jnp.sqrt(1 + index / 2)
+        )
+        seen = Sweeps(
+            seen.integrand.at[index].set(integrand),
+            seen.top.at[index].set(position[last]),
+            seen.rejection + 1 - chance,
+            seen.moves + (position - ladder.position) ** 2,
+            seen.gradients + gradient**2,
+            seen.num_arrivals + climbing[last],
+            seen.num_divergent + info.diverging[last],
+            seen.num_steps + jnp.sum(info.num_steps * used),
+        )
+        return ladder._replace(
+            step_size=ladder.step_size * jnp.exp(correction * used),
+            position=position[source],
+            climbing=climbing.at[0].set(True).at[last].set(False),
+        ), seen
+
+    zeros, none = jnp.zeros_like(ladder.position), jnp.zeros((), int)
+    blank = jnp.zeros((capacity, len(rungs))), jnp.zeros((capacity, zeros.shape[1]))
+    empty = Sweeps(blank[0], blank[1], zeros[:, 0], zeros, zeros, none, none, none)
+    return jax.lax.fori_loop(0, tuning.num_draws, sweep, (ladder, empty))
+
+
+def _map_rungs(fn: Callable[..., Any], inputs: tuple, count: Array, vectorized: bool) -> Any:
+    if vectorized:
+        return jax.vmap(fn)(*inputs)
+    # Traced once, for its shapes and then for the loop.
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*(x[0] for x in inputs))
+
+    def one(index: Array, results: list[Array]) -> list[Array]:
+        row = jaxpr_as_fun(closed)(*(x[index] for x in inputs))
+        return [rows.at[index].set(value) for rows, value in zip(results, row, strict=True)]
+
+    blank = [jnp.zeros((len(inputs[0]), *x.shape), x.dtype) for x in jax.tree.leaves(shapes)]
+    return jax.tree.unflatten(jax.tree.structure(shapes), jax.lax.fori_loop(0, count, one, blank))
+
+
+def integrate_path(temperatures: Array, integrand: Array) -> PathEstimate:
+    """Integrate along a path, by two rules from the same draws.
+
+    The trapezoid is corrected with the integrand's variance, which is its slope (Friel, Hurn &
+    Wyse 2014). Stepping stones (Xie et al. 2011) are taken from both ends to the middle of each
+    interval, and have no discretisation error, so the gap between the two rules measures it.
+
+    Parameters
+    ----------
+    temperatures : (rung,)
+        Rising from 0 to 1.
+    integrand : (chain, sweep, rung)
+        At temperature 0 it may be ``-inf``, and its mean need not exist.
+    """
+    xp = namespace(temperatures, integrand)
+    widths, count = xp.diff(temperatures), integrand.shape[0] * integrand.shape[1]
+
+    def stones(log_weights: Array) -> tuple[Array, Array]:
+        peak = xp.max(log_weights, axis=(0, 1))
+        weights = xp.exp(log_weights - peak)
+        mean = xp.mean(weights, axis=(0, 1))
+        return peak + xp.log(mean), xp.sum(weights / mean, axis=-1) / count
+
+    up, up_influence = stones(integrand[..., :-1] * widths / 2)
+    down, down_influence = stones(integrand[..., 1:] * -widths / 2)
+    influence = up_influence - down_influence
+    error = xp.sqrt(variance_of_sum(influence))
+
+    bounded = xp.maximum(integrand, -(xp.finfo(integrand.dtype).max ** 0.4))
+    mean, variance = xp.mean(bounded, axis=(0, 1)), xp.var(bounded, axis=(0, 1))
+    trapezoids = widths * (mean[1:] + mean[:-1]) / 2 - widths**2 * xp.diff(variance) / 12
+    gaps = xp.where(temperatures[:-1] > 0, trapezoids - (up - down), 0)
+    discretisation = xp.sum(xp.where(xp.abs(gaps) <= error / len(temperatures), gaps, 0))
+    stepping_stone = xp.sum(up - down)
+    rounding = 8 * xp.finfo(integrand.dtype).eps * (1 + xp.abs(stepping_stone))
+    return PathEstimate(
+        log_ml=stepping_stone + discretisation,
+        mcse=xp.sqrt(error**2 + discretisation**2 + rounding**2),
+        discretisation=xp.abs(discretisation),
+        trapezoid=stepping_stone + xp.sum(gaps),
+        stepping_stone=stepping_stone,
+        mean=mean,
+        sd=xp.sqrt(variance),
+        influence=influence,
+    )
