@@ -160,3 +160,32 @@ def mixture_log_ml():
 
 FUNNEL_LOG_ML, EGG_BOX_LOG_ML = -63.4947, 235.856
 SHELLS_LOG_ML = {2: -1.746, 10: -14.59, 30: -60.13}
+
+
+def reading_formula(frame):
+    priors = {
+        "Intercept": "normal(6, 0.6)",
+        "b_so": "normal(0, effect_sd)",
+        "sd": "normal(0, 0.2)",
+        "sigma": "normal(0, 0.5)",
+        "cor": "lkj(2)",
+    }
+    data = frame.assign(so=np.where(frame["condition"] == "objgap", 0.5, -0.5))
+    text = "RT ~ so + (1 + so | subj) + (1 + so | item)"
+    full = bf.formula(text, data, family="lognormal", priors=priors, inputs={"effect_sd": 0.2})
+    return full, full.fix(b_so=0)
+
+
+def n400_formula(frame):
+    priors = {
+        "Intercept": "normal(2, 5)",
+        "b_c": "normal(0, effect_sd)",
+        "sd": "normal(0, 2)",
+        "sigma": "normal(10, 5)",
+        "cor": "lkj(4)",
+    }
+    data = frame.assign(c=frame["cloze"] - frame["cloze"].mean())
+    full = bf.formula(
+        "n400 ~ c + (c | subj) + (c | item)", data, priors=priors, inputs={"effect_sd": 5}
+    )
+    return full, full.fix(b_c=0)

@@ -25,6 +25,8 @@ JOBS = {
     "11 cells": {"cells": 11},
     "1,000 cells": {"cells": 1000},
     "11 cells, own chains": {"cells": 11, "share_draws": False},
+    "Formula, one": {"cells": 1, "formula": True},
+    "Formula, 1,000 cells": {"cells": 1000, "formula": True},
 }
 
 
@@ -50,19 +52,19 @@ def run_loop():
         yield {"errors": [log_bf - READING_LOG_BF[0.2]] * real, "mcse": None, "device": "cpu"}
 
 
-def run_jaxbf(cells, repeats=NUM_REPEATS, **options):
+def run_jaxbf(cells, repeats=NUM_REPEATS, formula=False, **options):
     """Yields after each call: its errors at the reference priors, and its largest MCSE."""
     import jax
     import numpy as np
 
     import jaxbf as bf
-    from benchmarks.models import READING_LOG_BF, reading_pair
+    from benchmarks.models import READING_LOG_BF, reading_formula, reading_pair
 
     frame, real = load()
     known = list(READING_LOG_BF) if cells > 1 else [0.2]
     grid = {"effect_sd": [*known, *np.geomspace(0.006, 4.9, cells - len(known))]}
     for seed in range(1 + repeats):
-        full, null = reading_pair(frame)
+        full, null = (reading_formula if formula else reading_pair)(frame)
         if cells == 1:
             result = bf.bayes_factor(full, null, seed=seed, progress=False, **options)
         else:

@@ -1,5 +1,7 @@
 """Marginal likelihoods, Bayes factors and prior-sensitivity curves for NumPyro models."""
 
+from typing import TYPE_CHECKING, Any
+
 from jaxbf import conjugate, core, plot
 from jaxbf._errors import ModelError, ReliabilityWarning
 from jaxbf._estimate.fit import Fit, fit
@@ -8,6 +10,9 @@ from jaxbf._estimate.verbs import bayes_factor, compare, marginal_likelihood
 from jaxbf._model import Model
 from jaxbf._settings import NUTS, Bridge, Thermodynamic
 from jaxbf._sweep import sensitivity
+
+if TYPE_CHECKING:
+    from jaxbf._formula import formula
 
 __version__ = "0.1.0"
 
@@ -24,8 +29,18 @@ __all__ = [
     "conjugate",
     "core",
     "fit",
+    "formula",
     "marginal_likelihood",
     "plot",
     "savage_dickey",
     "sensitivity",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Formulas need pandas and formulae, which are slow to import.
+    if name == "formula":
+        from jaxbf._formula import formula
+
+        return formula
+    raise AttributeError(f"module 'jaxbf' has no attribute {name!r}")

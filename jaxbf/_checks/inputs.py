@@ -98,7 +98,7 @@ def observations(programs: Programs, part: Part, cell: int) -> Observations:
     lanes = np.zeros((1, density.dim)), np.full(1, 1.5)
     data = programs.engine.run(programs.inspect(density), part.cells.take([cell]), lanes).data
     values, trials = (np.sort(column[~np.isnan(column)]) for column in data)
-    return Observations(values, trials, density.factors)
+    return Observations(values, trials, density.factors, part.model.dropped_rows)
 
 
 def require_same_data(first: Observations, second: Observations, names: tuple[str, str]) -> None:
@@ -116,6 +116,12 @@ def require_same_data(first: Observations, second: Observations, names: tuple[st
         )
     elif differ(first.trials, second.trials):
         difference = f"{first.trials.sum():g} trials against {second.trials.sum():g}"
+    elif (
+        first.dropped_rows
+        and second.dropped_rows
+        and set(first.dropped_rows).isdisjoint(second.dropped_rows)
+    ):
+        difference = "each dropped other rows for missing values"
     else:
         return
     raise ModelError(

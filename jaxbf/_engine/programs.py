@@ -67,7 +67,7 @@ class Programs:
     def climb(self, density: Density) -> Kernel:
         width = self._width(_footprint(density) + 16 * density.dim, 512, 8192)
         return Kernel(
-            kernels.climb, width=width, effort=int(density.graph.work(JOINT, [0])[0] > 2**17)
+            kernels.climb, width=width, effort=int(density.graph.work(JOINT, [0])[0] > 2**15)
         )
 
     def advance(self, density: Density, max_tree_depth: int) -> Kernel:
@@ -80,10 +80,14 @@ class Programs:
         return Kernel(kernels.temper, options, width, effort=2)
 
     def bridge(self, density: Density, warp: bool) -> Kernel:
-        size = 2 * (1 + NUM_PROPOSALS) * _footprint(density)
+        # In few dimensions the proposal fits so well that the first draws are more than enough.
+        count = NUM_PROPOSALS if density.dim > 16 else 3
+        size = 2 * (1 + count) * _footprint(density)
         batch = self._batch(size, BUNDLE * SEGMENT)
         width = self._width(batch * size + BUNDLE * SEGMENT * density.dim, 32, 128)
-        return Kernel(kernels.bridge, (("warp", warp), ("batch_size", batch)), width)
+        return Kernel(
+            kernels.bridge, (("num_proposals", count), ("warp", warp), ("batch_size", batch)), width
+        )
 
     def weigh(
         self, cells: Cells, start: int, stop: int, segments: np.ndarray, log_mixture: np.ndarray

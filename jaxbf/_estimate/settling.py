@@ -46,7 +46,8 @@ def _place(job: Job, group: list[Anchor]) -> list[Anchor]:
 def _repair(job: Job, anchor: Anchor) -> None:
     """Answer an anchor's problems with smaller steps, a new warm-up, tempering or more draws."""
     codes = {problem.code for problem in anchor.problems}
-    if not codes:
+    anchor.given_up = "non_finite" in codes
+    if not codes or anchor.given_up:
         return
     diverged = bool(codes & {"divergent", "relapse", "path_divergent"})
     apart = anchor.diagnostics["rhat"] > 1.2 and not anchor.tempered
@@ -64,9 +65,7 @@ def _repair(job: Job, anchor: Anchor) -> None:
             anchor.has_diverged = True
         anchor.num_repairs += 1
     else:
-        hopeless = (
-            diverged or "non_finite" in codes or (apart and anchor.num_draws >= 4 * PILOT_DRAWS)
-        )
+        hopeless = diverged or (apart and anchor.num_draws >= 4 * PILOT_DRAWS)
         anchor.given_up = hopeless or not anchor.want(2 * anchor.num_draws)
         return
     anchor.tally, anchor.tuned, anchor.wanted = Tally(), False, 0

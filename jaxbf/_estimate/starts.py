@@ -8,6 +8,7 @@ from jaxbf import core
 from jaxbf._checks import scatter
 from jaxbf._estimate.chains import Chains, climb_from, lanes_of, warm_up, within_reach
 from jaxbf._estimate.job import Job
+from jaxbf._model.density import JOINT
 
 _NUM_ATTEMPTS = 32
 
@@ -17,7 +18,9 @@ def _search(
 ) -> list[tuple[core.Summit, core.Summit]]:
     """Climb from points scattered over the prior: to the edge of the bulk, and on to the top."""
     density = group[0].cell.density
-    count = max(96 if density.dim <= 32 else 24, job.num_chains)
+    count = max(
+        96 if density.dim <= 32 and density.graph.work(JOINT, [0])[0] < 8192 else 24, job.num_chains
+    )
     scattered = [scatter(chains.rng, count, density.dim, widen) for chains in group]
     lanes = tuple(map(np.concatenate, zip(*scattered, strict=True)))
     kernel = job.programs.inspect(density)

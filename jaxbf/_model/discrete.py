@@ -18,6 +18,7 @@ from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError
 from jaxbf._model import sites
+from jaxbf._model.distributions import key_from
 from jaxbf._model.validity import Check
 
 _MAX_LISTED = 1024
@@ -93,8 +94,7 @@ def sum_over_list(
     results["log_prior"] = logsumexp(stacked["log_prior"])
     results["log_likelihood"] = logsumexp(log_joint) - results["log_prior"]
     # A fit draws the joint value given the position, whose own bits seed the draw.
-    bits = jax.lax.bitcast_convert_type(jnp.sum(position), jnp.uint32)
-    drawn = jax.random.categorical(jax.random.wrap_key_data(bits, impl="threefry2x32"), log_joint)
+    drawn = jax.random.categorical(key_from(position), log_joint)
     results["values"] = jax.tree.map(
         lambda x: jnp.take(x, drawn, axis=0, mode="clip"), stacked["values"]
     )
@@ -110,18 +110,16 @@ def sum_over_list(
 
 
 def sum_over_plates(
-    run: sites.Run, choices: Sequence[Choice], blocks: Sequence[Any], position: Any
+    run: sites.Run, choices: Sequence[Choice], coordinates: Mapping[str, Any]
 ) -> tuple[Any, Any]:
     """The log prior of the continuous sites and the log likelihood, without Jacobians."""
     from numpyro.contrib import funsor
 
-    by_name = {block.name: block for block in blocks}
-
     def latent_fn(site: sites.Site) -> Any:
-        if (block := by_name.get(site["name"])) is None:
+        if (own := coordinates.get(site["name"])) is None:
             return None
-        value = sites.constrain(site, block.cut(position), None)
-        if jnp.size(value) > math.prod(block.constrained_shape):
+        value = sites.constrain(site, own, None)
+        if not sites.per_entry(site["fn"].support).event_dim and jnp.size(value) > own.size:
             raise ModelError(
                 f"The support of {site['name']!r} depends on a discrete site with too many values "
                 "to list. Sum that site out in the model, with a mixture distribution."

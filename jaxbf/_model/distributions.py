@@ -1,10 +1,13 @@
 """The distributions and transforms that jaxbf puts into a user's model."""
 
-from typing import Any
+import math
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
@@ -47,24 +50,34 @@ class Correlate(Transform):
         return (self.loc, self.root), (("loc", "root"), {})
 
 
+def _tighter(pick: Any, *bounds: Any) -> Any:
+    """The ``max`` or the ``min`` of those of two bounds that are not ``None``."""
+    given = [bound for bound in bounds if bound is not None]
+    if all(isinstance(bound, int | float) for bound in given) or len(given) < 2:
+        return pick(given, default=None)
+    return (jnp.maximum if pick is max else jnp.minimum)(*given)
+
+
 class Restricted(dist.Distribution):
     """A scalar distribution cut to an interval and renormalised. ``None`` leaves a side open."""
 
     pytree_data_fields = ("base_dist", "low", "high")
+    base_dist: Any
+    low: Any
+    high: Any
 
     def __init__(self, base_dist: Any, low: Any, high: Any) -> None:
+        if isinstance(base_dist, Restricted):
+            low, high = _tighter(max, low, base_dist.low), _tighter(min, high, base_dist.high)
+            base_dist = base_dist.base_dist
         self.base_dist, self.low, self.high = base_dist, low, high
         super().__init__(batch_shape=base_dist.batch_shape, validate_args=False)
 
     def _bounds(self) -> tuple[Any, Any]:
-        def tighter(pick: Any, *bounds: Any) -> Any:
-            given = [bound for bound in bounds if bound is not None]
-            return pick(*given) if len(given) == 2 else next(iter(given), None)
-
         support = self.base_dist.support
         return (
-            tighter(jnp.maximum, self.low, getattr(support, "lower_bound", None)),
-            tighter(jnp.minimum, self.high, getattr(support, "upper_bound", None)),
+            _tighter(max, self.low, getattr(support, "lower_bound", None)),
+            _tighter(min, self.high, getattr(support, "upper_bound", None)),
         )
 
     @property
@@ -78,6 +91,15 @@ class Restricted(dist.Distribution):
     def mass(self) -> Any:
         """The base's probability of the interval, or 0 where rounding would decide it."""
         base, (low, high) = self.base_dist, self._bounds()
+        cut = [low if high is None else high, getattr(base, "loc", None)]
+        halved = (
+            (low is None) != (high is None)
+            and all(isinstance(x, int | float) for x in cut)
+            and cut[0] == cut[1]
+        )
+        if halved and isinstance(base, LOCATION_SCALE):
+            # The common case, in which a distribution function would be compiled for nothing.
+            return 0.5
 
         def below(bound: Any, default: float) -> Any:
             return default if bound is None else base.cdf(bound)
@@ -102,3 +124,30 @@ class Restricted(dist.Distribution):
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         mass = self.mass
         return jnp.where(mass > 0, self.base_dist.log_prob(value) - jnp.log(mass), -jnp.inf)
+
+
+class Correlation(dist.Distribution):
+    """The one correlation of a 2 x 2 LKJ matrix, which compiles far faster than the matrix."""
+
+    arg_constraints: ClassVar = {"concentration": constraints.positive}
+    support = constraints.interval(-1.0, 1.0)
+
+    def __init__(self, concentration: Any) -> None:
+        self.concentration = concentration
+        super().__init__(batch_shape=(), validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        eta = self.concentration
+        # A constant is worked out now, since the gamma function is slow to compile.
+        log_gamma = math.lgamma if isinstance(eta, float) else gammaln
+        constant = log_gamma(eta + 0.5) - log_gamma(eta) - math.log(math.pi) / 2
+        return (eta - 1) * jnp.log(jnp.maximum(1 - value**2, 1e-300)) + constant
+
+    def cdf(self, value: Any) -> Any:
+        return dist.Beta(self.concentration, self.concentration).cdf((value + 1) / 2)
+
+
+def key_from(values: Any) -> Any:
+    """A random key from the bits of some parameter values, for drawing what was summed out."""
+    bits = jax.lax.bitcast_convert_type(jnp.sum(values), jnp.uint32)
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")

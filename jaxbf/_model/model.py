@@ -37,6 +37,9 @@ class Model:
         Its arguments.
     """
 
+    dropped_rows: tuple[int, ...] = ()
+    """Internal: digests of the rows of a frame that were left out."""
+
     def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
             raise ModelError(f"Model takes a NumPyro model function first, but got {fn!r}.")

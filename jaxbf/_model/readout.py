@@ -26,8 +26,11 @@ class Block(NamedTuple):
     def stop(self) -> int:
         return self.start + math.prod(self.shape)
 
-    def cut(self, position: Any) -> Any:
-        return position[self.start : self.stop].reshape(self.shape)
+
+def cut(blocks: Sequence[Block], position: Any) -> dict[str, Any]:
+    """Each site's coordinates. One split has a far simpler gradient than a slice for each."""
+    pieces = jnp.split(position, [block.start for block in blocks[1:]])
+    return {b.name: piece.reshape(b.shape) for b, piece in zip(blocks, pieces, strict=False)}
 
 
 class Reader:
@@ -56,7 +59,7 @@ class Reader:
         else:
             results = given({})
             log_prior, results["log_likelihood"] = discrete.sum_over_plates(
-                run, self._choices, self._blocks, position
+                run, self._choices, cut(self._blocks, position)
             )
             results["log_prior"] = log_prior + results["log_jacobian"]
             results["values"] = {
@@ -90,7 +93,7 @@ def _evaluate(
     position: Any,
     chosen: Mapping[str, Any],
 ) -> tuple[dict[str, Any], list[Check], list[str]]:
-    coordinates = {block.name: block.cut(position) for block in blocks}
+    coordinates = cut(blocks, position)
     discretes: set[str] = set()
 
     def latent_fn(site: sites.Site) -> Any:

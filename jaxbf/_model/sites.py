@@ -168,7 +168,12 @@ def _restrict(site: Site, low: Any, high: Any) -> Any:
     fn, base = site["fn"], innermost(site["fn"])
     if isinstance(base, dist.ImproperUniform):
         return fn
-    if base.event_dim or base.support.is_discrete or type(base).cdf is dist.Distribution.cdf:
+    if (
+        base.event_dim
+        or base.support.is_discrete
+        or type(base.base_dist if isinstance(base, Restricted) else base).cdf
+        is dist.Distribution.cdf
+    ):
         raise ModelError(
             f"The site {site['name']!r} cannot be restricted: that needs a continuous prior on "
             f"scalars with a cdf, and it has {type(base).__name__}. Write the cut prior in the "
@@ -253,6 +258,8 @@ def _trusting(fn: Any) -> Any:
     if type(fn) in (dist.Independent, dist.ExpandedDistribution):
         fn = copy.copy(fn)
         fn.base_dist, fn._validate_args = _trusting(fn.base_dist), False
+    elif type(fn) is Restricted:
+        fn = Restricted(_trusting(fn.base_dist), fn.low, fn.high)
     elif type(fn) in _EXACT_SUPPORT:
         fn = copy.copy(fn)
         fn._validate_args = False
@@ -305,6 +312,9 @@ def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
             centre, spread = fn.loc, fn.scale
         elif support is constraints.real:
             centre, spread = fn.mean, jnp.sqrt(fn.variance)
+        elif isinstance(fn, Restricted) and isinstance(fn.base_dist, LOCATION_SCALE):
+            if fn.low is None or fn.high is None:
+                centre, spread = jnp.log(fn.base_dist.scale), 1.0
         elif support in (constraints.positive, constraints.nonnegative):
             centre, spread = jnp.log(fn.scale if isinstance(fn, dist.HalfCauchy) else fn.mean), 1.0
         centre, spread = jnp.broadcast_to(centre, shape), jnp.broadcast_to(spread, shape)

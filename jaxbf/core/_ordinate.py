@@ -40,7 +40,7 @@ def conditional_weights(
     null = bend.straighten(draws * others + at @ tested)
     # Hubs that move the null about, in straightened coordinates, stay where they are.
     links = xp.concatenate([bend.squeeze, bend.drift]).reshape(3, len(bend.hubs), -1) @ tested.T
-    given = xp.concatenate([tested, bend.hubs * xp.any(links != 0, axis=(0, 2))[:, None]])
+    given = xp.concatenate([tested, bend.hubs * others * xp.any(links != 0, axis=(0, 2))[:, None]])
     loadings = normal.rotate(given * normal.scale, 1)
     joint = xp.linalg.inv(loadings @ loadings.T + xp.diag(1 - xp.sum(given, axis=1)))[:count]
     precision, lines = joint[:, :count], joint @ normal.colour(loadings)

@@ -22,6 +22,7 @@ class Observations(NamedTuple):
     values: np.ndarray
     trials: np.ndarray
     factors: tuple[str, ...]
+    dropped_rows: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -1,0 +1,215 @@
+"""`formula`: a brms-style mixed model, as a `Model`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxbf._errors import ModelError
+from jaxbf._formula.collapsed import cross_products
+from jaxbf._formula.design import Designer, Grouping
+from jaxbf._formula.expressions import parse_expression
+from jaxbf._formula.families import FAMILIES, default_priors, read_family
+from jaxbf._formula.mixed import MixedModel, correlation_site
+from jaxbf._formula.priors import Parameter, assign_priors
+from jaxbf._formula.syntax import Syntax, parse_formula
+from jaxbf._model import Model
+from jaxbf._model.model import brief
+from jaxbf.results._display import Printable, Report
+
+
+class FormulaModel(Printable, Model):
+    """A `Model` made by `formula`.
+
+    Attributes
+    ----------
+    levels
+        For each grouping factor, its levels in the order of the draws of ``r_<factor>``.
+    num_dropped
+        The rows that were left out for a missing value.
+    """
+
+    fn: MixedModel
+    num_dropped: int
+    _facts: list[tuple[str, str]]
+
+    @property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        return {grouping.name: grouping.factor.levels for grouping in self.fn.groupings}
+
+    def fix(self, /, **sites: Any) -> Self:
+        """As `Model.fix`. The null of a fixed effect keeps that effect's group-level slopes."""
+        nested = super().fix(**sites)
+        for name in sites.keys() - self.fn.priors.keys():
+            raise ModelError(
+                f"{name!r} has no prior of its own, so it cannot be fixed. Fix a coefficient or a "
+                "standard deviation, or write the shorter formula."
+            )
+        return nested
+
+    def _report(self) -> Report:
+        priors = {
+            name: f"fixed at {brief(self.fixed[name])}" if name in self.fixed else prior.text
+            for name, prior in self.fn.priors.items()
+        }
+        inputs = ", ".join(f"{name} = {brief(value)}" for name, value in self.inputs.items())
+        table = pd.DataFrame({"parameter": list(priors), "prior": list(priors.values())})
+        return Report(self.name, self._facts + [("inputs", inputs)] * bool(inputs), table=table)
+
+
+def formula(
+    text: str,
+    data: Any,
+    *,
+    family: str = "gaussian",
+    priors: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    link: str | None = None,
+    contrasts: Mapping[str, str] | None = None,
+) -> FormulaModel:
+    """A mixed model with brms's priors and marginal likelihood, as an ordinary `Model`.
+
+    Parameters
+    ----------
+    text
+        Such as ``"RT ~ so + (1 + so | subj) + (1 | item)"``.
+    data
+        A pandas, polars or Arrow table. Rows with a missing value in a column that the formula
+        uses are dropped, with a warning.
+    family
+        ``gaussian``, ``lognormal``, ``shifted_lognormal``, ``student``, ``bernoulli``,
+        ``binomial``, ``poisson`` or ``negbinomial``.
+    priors
+        By class (``"sd"``), group (``"sd_subj"``) or parameter (``"sd_subj__so"``, ``"b_so"``):
+        a string such as ``"normal(0, effect_sd, lb=0)"``, a NumPyro distribution, or a function
+        from inputs to one. Slopes need one; other parameters have brms's defaults.
+    inputs
+        Values for the names that the priors use. A grid can vary any of them.
+    link
+        ``"probit"`` for binary data; the default is brms's.
+    contrasts
+        For a factor's column: ``"treatment"`` (the default), ``"sum"`` or ``"orthonormal"``.
+
+    Raises
+    ------
+    ModelError
+        Naming the column, prior or part of the formula that is wrong.
+    """
+    options = {"priors": priors, "inputs": inputs, "contrasts": contrasts}
+    for option, value in options.items():
+        if value is not None and not (
+            isinstance(value, Mapping) and all(isinstance(k, str) for k in value)
+        ):
+            raise ModelError(
+                f"{option} must be a dictionary with names as its keys, but is {value!r}."
+            )
+    syntax, (name, link) = parse_formula(text), read_family(family, link)
+    designer = Designer(syntax, data, contrasts or {})
+    table, (y, trials) = designer.table, _read_response(designer, syntax, name)
+    offset = sum(
+        (designer.numbers(term, "offset") for term in syntax.offsets), np.zeros(table.size)
+    )
+    columns, groupings = designer.columns(syntax.terms), designer.groupings(syntax.bars)
+    is_centred = () in syntax.terms
+    coefficients = tuple(c if c == "Intercept" and is_centred else f"b_{c}" for c in columns)
+    fixed = np.column_stack([np.zeros((table.size, 0)), *columns.values()])
+    centres = np.array([is_centred * fixed[:, at].mean() * (at > 0) for at in range(len(columns))])
+    fixed = fixed - centres
+    parameters = _parameters(coefficients, groupings, default_priors(FAMILIES[name], y, offset))
+    assigned = assign_priors(parameters, priors or {}, list(inputs or {}))
+
+    by_size = tuple(sorted(groupings, key=lambda grouping: -grouping.size))
+    sums = None
+    if name in ("gaussian", "lognormal"):
+        sums = cross_products((np.log(y) if name == "lognormal" else y) - offset, fixed, by_size)
+    # The brackets keep the response's site apart from every parameter's.
+    site = f"({syntax.response})"
+    fn = MixedModel(
+        FAMILIES[name],
+        link,
+        site,
+        y,
+        trials,
+        offset,
+        coefficients,
+        fixed,
+        centres,
+        by_size,
+        assigned,
+        sums,
+    )
+    model = FormulaModel(fn, **(inputs or {})).named(" ".join(text.split()))
+    model.num_dropped, model.dropped_rows = table.num_dropped, table.dropped
+    dropped = f" ({table.num_dropped:,} dropped for missing values)" if table.num_dropped else ""
+    integrated = [] if sums is None else by_size if sums.num_integrated else by_size[:1]
+    model._facts = [
+        ("family", f"{name}, {link} link"),
+        ("rows", f"{table.size:,}{dropped}"),
+        *(
+            (
+                g.name,
+                f"{len(g.factor.levels):,} levels"
+                + ", integrated out" * any(g is i for i in integrated),
+            )
+            for g in groupings
+        ),
+        *designer.describe_codings(),
+    ]
+    with jax.enable_x64(True):
+        model.read_sites(lambda *_: None)
+    if table.dropped:
+        gaps = ", ".join(f"{count:,} in {column!r}" for column, count in table.gaps.items())
+        warnings.warn(
+            f"Dropped {table.num_dropped:,} rows with missing values: {gaps}.", stacklevel=2
+        )
+    return model
+
+
+def _read_response(designer: Designer, syntax: Syntax, family: str) -> tuple[np.ndarray, Any]:
+    table, column = designer.table, parse_expression(syntax.response).name
+    if (syntax.trials is None) == (family == "binomial"):
+        raise ModelError(
+            "Write the response as successes | trials(n) for the binomial family, and for no other."
+        )
+    trials = None if syntax.trials is None else designer.numbers(syntax.trials, "trials")
+    if trials is not None and np.any(trials % 1):
+        raise ModelError(f"{syntax.trials} must be whole numbers.")
+    if (
+        family == "bernoulli"
+        and column
+        and not table.is_numeric(column)
+        and len(table.factor(column).levels) == 2
+    ):
+        y = table.factor(column).codes.astype(float)
+    else:
+        y = np.array(designer.numbers(syntax.response))
+    rule, holds = FAMILIES[family].support
+    if (bad := np.flatnonzero(~holds(y, trials))).size:
+        raise ModelError(
+            f"The response {syntax.response!r} is {y[bad[0]]:g} in {table.row(bad[0])}, but for "
+            f"the {family} "
+            f"family it must be {rule} ({bad.size:,} rows are not). Correct the data, or choose "
+            "another family."
+        )
+    return y, trials
+
+
+def _parameters(
+    coefficients: Sequence[str], groupings: Sequence[Grouping], defaults: dict[str, Parameter]
+) -> dict[str, Parameter]:
+    intercept, sd = defaults.pop("Intercept"), defaults.pop("sd")
+    parameters = {
+        name: intercept if name == "Intercept" else Parameter((name, "b"), None)
+        for name in coefficients
+    }
+    for grouping in groupings:
+        for column in grouping.columns:
+            site = f"sd_{grouping.name}__{column}"
+            parameters[site] = sd._replace(keys=(site, f"sd_{grouping.name}", "sd"))
+        for columns in grouping.correlated:
+            keys = "__".join([f"cor_{grouping.name}", *columns]), f"cor_{grouping.name}", "cor"
+            parameters[correlation_site(grouping, columns)] = Parameter(keys, "lkj(1)")
+    return parameters | defaults

@@ -1,0 +1,135 @@
+"""The NumPyro function of a mixed model."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax.scipy.linalg import block_diag
+
+from jaxbf._formula.collapsed import Collapsed, CrossProducts
+from jaxbf._formula.design import Grouping
+from jaxbf._formula.families import Family, to_logit
+from jaxbf._formula.priors import Prior
+from jaxbf._model.distributions import Correlation, key_from
+
+
+def correlation_site(grouping: Grouping, columns: Sequence[str]) -> str:
+    """The site of an LKJ matrix: its one correlation, or else its Cholesky factor."""
+    return "__".join([f"{'cor' if len(columns) == 2 else 'L'}_{grouping.name}", *columns])
+
+
+@dataclass(frozen=True, eq=False)
+class MixedModel:
+    """Data and priors. Calling it with the priors' inputs runs the model.
+
+    Attributes
+    ----------
+    fixed : (row, coefficient)
+        Centred by ``centres`` if ``coefficients`` has an ``Intercept``.
+    groupings
+        The largest first.
+    sums
+        If group effects are integrated out.
+    """
+
+    family: Family
+    link: str
+    response: str
+    y: np.ndarray
+    trials: np.ndarray | None
+    offset: np.ndarray
+    coefficients: tuple[str, ...]
+    fixed: np.ndarray
+    centres: np.ndarray
+    groupings: tuple[Grouping, ...]
+    priors: Mapping[str, Prior]
+    sums: CrossProducts | None
+
+    def __call__(self, /, **inputs: Any) -> None:
+        def sample(name: str) -> Any:
+            return numpyro.sample(name, self.priors[name].make(inputs))
+
+        b = jnp.array([sample(name) for name in self.coefficients], float)
+        if "Intercept" in self.coefficients:
+            numpyro.deterministic("b_Intercept", b[0] - self.centres @ b)
+        roots = [
+            jnp.stack([sample(f"sd_{g.name}__{column}") for column in g.columns])[:, None]
+            * self._correlation_root(g, inputs)
+            for g in self.groupings
+        ]
+        extras = [sample(name) for name in self.family.extras]
+        if self.sums is not None:
+            self._observe_collapsed(self.sums, b, roots, *extras)
+            return
+        eta = self.offset + self.fixed @ b
+        for grouping, root in zip(self.groupings, roots, strict=True):
+            effects = _sample_effects(grouping, root)
+            for index, column in enumerate(grouping.columns.values()):
+                eta += column * effects[:, index][grouping.factor.codes]
+        trials = [] if self.trials is None else [self.trials]
+        numpyro.sample(
+            self.response,
+            self.family.distribution(to_logit(eta, self.link), *extras, *trials),
+            obs=self.y,
+        )
+
+    def _correlation_root(self, grouping: Grouping, inputs: Mapping[str, Any]) -> Any:
+        blocks = []
+        for column in grouping.columns:
+            columns = next((block for block in grouping.correlated if column in block), (column,))
+            if len(columns) == 1:
+                blocks.append(np.ones((1, 1)))
+            elif column == columns[0]:
+                site = correlation_site(grouping, columns)
+                blocks.append(
+                    _sample_correlations(
+                        grouping, columns, self.priors[site].make(inputs).concentration
+                    )
+                )
+        return blocks[0] if len(blocks) == 1 else block_diag(*blocks)
+
+    def _observe_collapsed(self, sums: CrossProducts, b: Any, roots: list, sigma: Any) -> None:
+        pairs = list(zip(self.groupings, roots, strict=True))
+        count = len(pairs) if sums.num_integrated else 1
+        explicit = [_sample_effects(grouping, root).ravel() for grouping, root in pairs[count:]]
+        integrated = [(root, len(grouping.factor.levels)) for grouping, root in pairs[:count]]
+        # An array, so that other data of this shape do not compile again.
+        log_jacobian = np.array([-np.log(self.y).sum() if self.family.logs_response else 0.0])
+        marginal = Collapsed(
+            sums, jnp.concatenate([*explicit, b]), integrated, sigma, jnp.sum(log_jacobian)
+        )
+        numpyro.sample(self.response, marginal, obs=self.y)
+        if pairs:
+            first, others = marginal.draw_effects(
+                key_from(jnp.concatenate([b, *map(jnp.ravel, roots), sigma[None]]))
+            )
+            flat, start = jnp.append(first.ravel(), others), 0
+            for grouping, _ in pairs[:count]:
+                effects, start = flat[start : start + grouping.size], start + grouping.size
+                numpyro.deterministic(
+                    f"r_{grouping.name}", effects.reshape(-1, len(grouping.columns))
+                )
+
+
+def _sample_effects(grouping: Grouping, root: Any) -> Any:
+    shape = len(grouping.factor.levels), len(grouping.columns)
+    z = numpyro.sample(f"z_{grouping.name}", dist.Normal().expand(shape).to_event(2))
+    return numpyro.deterministic(f"r_{grouping.name}", z @ root.T)
+
+
+def _sample_correlations(grouping: Grouping, columns: Sequence[str], concentration: Any) -> Any:
+    """The Cholesky factor of an LKJ matrix."""
+    site = correlation_site(grouping, columns)
+    if len(columns) == 2:
+        rho = numpyro.sample(site, Correlation(concentration))
+        return np.diag([1.0, 0]) + rho * np.eye(2, k=-1) + jnp.sqrt(1 - rho**2) * np.diag([0, 1.0])
+    root = numpyro.sample(site, dist.LKJCholesky(len(columns), concentration))
+    matrix = root @ root.T
+    for (i, first), (j, second) in itertools.combinations(enumerate(columns), 2):
+        numpyro.deterministic(correlation_site(grouping, (first, second)), matrix[i, j])
+    return root

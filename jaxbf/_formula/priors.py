@@ -1,0 +1,197 @@
+"""Priors: brms's strings, NumPyro's distributions, or functions that make one from inputs."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from jaxbf._errors import ModelError, suggest
+from jaxbf._formula.expressions import Expression, normalise, parse_expression, require_modest
+from jaxbf._model.distributions import Restricted
+from jaxbf._model.model import brief
+
+_CLASSES = ("Intercept", "b", "sd", "cor")
+# Stan's names, and the order of its arguments.
+_FAMILIES: dict[str, Callable[..., Any]] = {
+    "normal": lambda mu, sigma: dist.Normal(mu, sigma),
+    "std_normal": lambda: dist.Normal(0.0, 1.0),
+    "student_t": lambda nu, mu, sigma: dist.StudentT(nu, mu, sigma),
+    "cauchy": lambda mu, sigma: dist.Cauchy(mu, sigma),
+    "logistic": lambda mu, sigma: dist.Logistic(mu, sigma),
+    "double_exponential": lambda mu, sigma: dist.Laplace(mu, sigma),
+    "lognormal": lambda mu, sigma: dist.LogNormal(mu, sigma),
+    "exponential": lambda rate: dist.Exponential(rate),
+    "gamma": lambda shape, rate: dist.Gamma(shape, rate),
+    "inv_gamma": lambda shape, scale: dist.InverseGamma(shape, scale),
+    "weibull": lambda shape, scale: dist.Weibull(scale, shape),
+    "chi_square": lambda nu: dist.Chi2(nu),
+    "beta": lambda a, b: dist.Beta(a, b),
+    "uniform": lambda lower, upper: dist.Uniform(lower, upper),
+    "lkj": lambda eta: dist.LKJCholesky(2, eta),
+}
+_FUNCTIONS = {
+    name: lambda x, name=name: getattr(np if isinstance(x, float) else jnp, name)(x)
+    for name in ("sqrt", "log", "exp")
+}
+
+
+class Prior(NamedTuple):
+    """A prior as printed, and the function from the model's inputs to its distribution."""
+
+    text: str
+    make: Callable[[Mapping[str, Any]], Any]
+
+
+class Parameter(NamedTuple):
+    """A parameter in need of a prior.
+
+    Attributes
+    ----------
+    keys
+        The names under which one can be given, most specific first.
+    default
+        ``None`` if it must be given.
+    """
+
+    keys: tuple[str, ...]
+    default: str | None
+    low: float | None = None
+    high: float | None = None
+
+
+def assign_priors(
+    parameters: Mapping[str, Parameter], given: Mapping[str, Any], inputs: Collection[str]
+) -> dict[str, Prior]:
+    """The prior of each parameter, cut to its bounds."""
+    given = {re.sub("^L(?=_|$)", "cor", normalise(key)): value for key, value in given.items()}
+    known = list(
+        dict.fromkeys([*(key for p in parameters.values() for key in p.keys[::-1]), *_CLASSES])
+    )
+    for key in given:
+        if key not in known:
+            nearest = f"b_{key}" if f"b_{key}" in known else key
+            raise ModelError(
+                f"There is no parameter {key!r} to give a prior to. {suggest(nearest, known)}"
+            )
+    read = {key: read_prior(key, value, inputs) for key, value in given.items()}
+    priors = {}
+    for name, parameter in parameters.items():
+        if key := next((key for key in parameter.keys if key in read), ""):
+            priors[name] = _bounded(name, read[key], parameter)
+        elif parameter.default is not None:
+            default = read_prior(name, parameter.default, ())
+            priors[name] = _bounded(
+                name, default._replace(text=f"{default.text} (default)"), parameter
+            )
+    if missing := [name for name in parameters if name not in priors]:
+        lines = "".join(f'\n    "{name}": "normal(0, 1)",' for name in missing)
+        raise ModelError(
+            "A slope without a prior makes the Bayes factor arbitrary. Add to priors, with a "
+            f'scale that suits the effect (or give one prior for all slopes as "b"):{lines}'
+        )
+    return priors
+
+
+def read_prior(key: str, given: Any, inputs: Collection[str]) -> Prior:
+    """One entry of ``priors``."""
+
+    def require_input(name: str) -> np.float64:
+        if name not in inputs:
+            raise ModelError(
+                f"The prior for {key!r} uses {name!r}, which is not an input. Give it a value: "
+                f"inputs={{{name!r}: ...}}. {suggest(name, inputs) if inputs else ''}".rstrip()
+            )
+        return np.float64(1)
+
+    if isinstance(given, dist.Distribution):
+        return Prior(brief(given), lambda _: given)
+    if callable(given):
+        names = list(inspect.signature(given).parameters)
+        for name in names:
+            require_input(name)
+        return Prior(
+            f"a function of {', '.join(names)}",
+            lambda values: given(**{n: values[n] for n in names}),
+        )
+    text = require_modest(given, f"prior for {key!r}")
+    family, arguments, bounds = _split(key, text)
+    for expression in (*arguments, *bounds.values()):
+        expression.evaluate(require_input, _FUNCTIONS)
+
+    def make(values: Mapping[str, Any]) -> Any:
+        def value(expression: Expression | None) -> Any:
+            return (
+                None if expression is None else expression.evaluate(values.__getitem__, _FUNCTIONS)
+            )
+
+        fn = _FAMILIES[family](*map(value, arguments))
+        return Restricted(fn, value(bounds.get("lb")), value(bounds.get("ub"))) if bounds else fn
+
+    return Prior(text, make)
+
+
+def _split(key: str, text: str) -> tuple[str, Sequence[Expression], dict[str, Expression]]:
+    truncation = re.search(r"T\s*\[([^,]*),([^,]*)\]$", text)
+    family, arguments, bounds = parse_expression(
+        text[: truncation.start()] if truncation else text
+    ).call()
+    if truncation:
+        bounds |= {
+            side: parse_expression(end)
+            for side, end in zip(("lb", "ub"), truncation.groups(), strict=True)
+            if end.strip()
+        }
+    family = (family or text).casefold().removesuffix("_corr_cholesky")
+    if family not in _FAMILIES:
+        advice = "Use .fix() for a constant. " if family == "constant" else ""
+        raise ModelError(
+            f"The prior for {key!r}, {text!r}, is not a known distribution. "
+            f"{advice}{suggest(family, _FAMILIES)}"
+        )
+    wanted = list(inspect.signature(_FAMILIES[family]).parameters)
+    if len(arguments) != len(wanted) or bounds.keys() - (
+        set() if family == "lkj" else {"lb", "ub"}
+    ):
+        raise ModelError(
+            f"The prior for {key!r} is {text!r}. Write {family}({', '.join(wanted)}), with lb= and "
+            "ub= for any bounds."
+        )
+    return family, arguments, bounds
+
+
+def _bounded(name: str, prior: Prior, parameter: Parameter) -> Prior:
+    is_correlation = parameter.keys[-1] == "cor"
+
+    def make(values: Mapping[str, Any]) -> Any:
+        fn = prior.make(values)
+        is_lkj = isinstance(fn, dist.LKJ | dist.LKJCholesky)
+        if is_lkj != is_correlation or not (
+            is_lkj
+            or (isinstance(fn, dist.Distribution) and not fn.shape() and not fn.support.is_discrete)
+        ):
+            kind = "lkj(eta)" if is_correlation else "a continuous distribution of one number"
+            raise ModelError(f"The prior for {name!r} is {prior.text}, but must be {kind}.")
+        low, high = parameter.low, parameter.high
+        if is_lkj or (
+            _within(fn, "lower_bound", low, np.greater_equal)
+            and _within(fn, "upper_bound", high, np.less_equal)
+        ):
+            return fn
+        return Restricted(fn, low, high)
+
+    limits = [
+        f"{word} {bound:g}"
+        for word, bound in (("above", parameter.low), ("below", parameter.high))
+        if bound is not None
+    ]
+    return Prior(", ".join([prior.text, *limits]), make)
+
+
+def _within(fn: Any, side: str, limit: float | None, holds: Callable) -> bool:
+    """Whether a distribution is known to respect a limit already."""
+    bound = getattr(fn.support, side, None)
+    return limit is None or (isinstance(bound, int | float) and bool(holds(bound, limit)))

@@ -1,0 +1,180 @@
+"""R's formula language, with lme4's bars, expanded into terms."""
+
+import re
+from typing import NamedTuple, TypeAlias
+
+from jaxbf._errors import ModelError
+from jaxbf._formula.expressions import NAME, require_modest
+
+Term: TypeAlias = tuple[str, ...]
+"""The variables of an interaction, as written. The intercept has none."""
+
+MAX_TERMS = 200
+_NO_INTERCEPT = ("0",)
+
+
+class Bar(NamedTuple):
+    """Terms that vary by a grouping factor."""
+
+    terms: tuple[Term, ...]
+    group: Term
+    correlated: bool
+
+
+class Syntax(NamedTuple):
+    """A formula. ``trials`` is the text of ``trials(n)``, and terms are in R's order."""
+
+    response: str
+    trials: str | None
+    terms: tuple[Term, ...]
+    bars: tuple[Bar, ...]
+    offsets: tuple[str, ...]
+
+
+def parse_formula(text: str) -> Syntax:
+    """Expand a formula, or raise `ModelError`."""
+    return _Parser(require_modest(text, "formula")).formula()
+
+
+class _Parser:
+    """Recursive descent. Each level returns a list of terms and bars."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.rest = text, text
+        self.order: list[str] = []
+
+    def fail(self, advice: str) -> ModelError:
+        where = f"at {self.rest[:20]!r}" if self.rest else "at its end"
+        return ModelError(f"Cannot read the formula {self.text!r} {where}: {advice}.")
+
+    def take(self, pattern: str) -> str:
+        match = re.match(pattern, self.rest)
+        self.rest = self.rest[match.end() :].lstrip() if match else self.rest
+        return match[0] if match else ""
+
+    def formula(self) -> Syntax:
+        response = self.variable()
+        trials = self.variable() if self.take(r"\|") else None
+        if not self.take("~"):
+            raise self.fail(
+                "write response ~ terms, with `backticks` around a name that has spaces"
+            )
+        items = self.sum(whole=True)
+        if self.rest:
+            raise self.fail(
+                "expected an operator. A bar goes in brackets, and a name with spaces in "
+                "`backticks`"
+            )
+        terms = [item for item in items if not isinstance(item, Bar)]
+        offsets = [term for term in terms if any(name.startswith("offset(") for name in term)]
+        if any(len(term) > 1 for term in offsets):
+            raise self.fail("an offset cannot be in an interaction")
+        bars = tuple(item for item in items if isinstance(item, Bar))
+        return Syntax(
+            response,
+            trials,
+            tuple(t for t in terms if t not in offsets),
+            bars,
+            tuple(t[0] for t in offsets),
+        )
+
+    def sum(self, whole: bool) -> list:
+        """Terms added and removed. A ``whole`` sum has an intercept unless it says otherwise."""
+        items: list = [()] if whole else []
+        sign = self.take("[-+]") or "+"
+        while sign:
+            for item in self.product():
+                if item == _NO_INTERCEPT:
+                    items = [old for old in items if old != ()] + (
+                        [()] if sign == "-" else [] if whole else [item]
+                    )
+                else:
+                    items = [*items, item] if sign == "+" else [old for old in items if old != item]
+            sign = self.take("[-+]")
+        return self.bounded(
+            sorted(items, key=lambda item: 99 if isinstance(item, Bar) else len(item))
+        )
+
+    def product(self) -> list:
+        items = self.interaction()
+        while sign := self.take(r"[*/]"):
+            other = self.interaction()
+            if sign == "*":
+                items = self.bounded([*items, *other, *self.cross(items, other)])
+            else:
+                everything = tuple(name for term in self.cross(items, [()]) for name in term)
+                items = self.bounded([*items, *self.cross([everything], other)])
+        return items
+
+    def interaction(self) -> list:
+        items = self.power()
+        while self.take(":"):
+            items = self.cross(items, self.power())
+        return items
+
+    def power(self) -> list:
+        items = base = self.primary()
+        if self.take(r"\^|\*\*"):
+            degree = self.take(r"[1-9](?![\w.])")
+            if not degree or len(base) < 2:
+                raise self.fail(
+                    "^ takes a sum and a degree, as in (a + b + c)^2. For a power, write I(x^2)"
+                )
+            for _ in range(int(degree) - 1):
+                items = self.cross(items, base)
+        return items
+
+    def primary(self) -> list:
+        if digit := self.take(r"[01](?![\w.])"):
+            return [()] if digit == "1" else [_NO_INTERCEPT]
+        if not self.take(r"\("):
+            return [(self.variable(),)]
+        has_bar = self.bar_ahead()
+        items = self.sum(whole=has_bar)
+        if has_bar:
+            bar, terms = self.take(r"\|\|?"), tuple(self.cross(items, [()]))
+            groups = self.cross(self.sum(whole=False), [()]) if bar else []
+            if not terms or not groups or () in groups:
+                raise self.fail("write group-level terms as (1 + x | group)")
+            items = [Bar(terms, group, bar == "|") for group in groups]
+        if not self.take(r"\)"):
+            raise self.fail("expected a closing bracket")
+        return items
+
+    def brackets_ahead(self) -> list[tuple[re.Match, int]]:
+        """The brackets and bars up to the close of the present bracket, with their depths."""
+        found, depth = [], 1
+        for match in re.finditer(r"`[^`]*`|[()|]", self.rest):
+            depth += (match[0] == "(") - (match[0] == ")")
+            found.append((match, depth))
+            if depth == 0:
+                return found
+        raise self.fail("a bracket is never closed")
+
+    def bar_ahead(self) -> bool:
+        return any(match[0] == "|" and depth == 1 for match, depth in self.brackets_ahead())
+
+    def variable(self) -> str:
+        name = self.take(NAME)
+        if not name:
+            raise self.fail("expected a column's name, a call such as log(x), 0 or 1")
+        if not name.startswith("`") and self.take(r"\("):
+            end = self.brackets_ahead()[-1][0].end()
+            name, self.rest = f"{name}({self.rest[:end]}", self.rest[end:].lstrip()
+        # One spelling for each variable, whatever its spaces and needless backticks.
+        name = re.sub(r"`[^`]*`|\s+", lambda match: match[0].strip(), name)
+        name = re.sub(r"`([^\W\d][\w.]*)`|`[^`]*`", lambda match: match[1] or match[0], name)
+        self.order.append(name)
+        return name
+
+    def cross(self, left: list, right: list) -> list:
+        if any(isinstance(item, Bar) or item == _NO_INTERCEPT for item in (*left, *right)):
+            raise self.fail("0 and group-level terms can only be added")
+        return self.bounded(
+            [tuple(sorted({*a, *b}, key=self.order.index)) for a in left for b in right]
+        )
+
+    def bounded(self, items: list) -> list:
+        if len(items := list(dict.fromkeys(items))) > MAX_TERMS:
+            raise self.fail(f"it has over {MAX_TERMS} terms")
+        return items

@@ -1,0 +1,162 @@
+"""A data frame as people have it, read column by column."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxbf._errors import ModelError, suggest
+from jaxbf._formula.expressions import normalise
+
+_NUMERAL = re.compile(r"[-+\u2212$€£]?\s*(\d[\d.,'\s]*|[.,]\d+)([eE][-+]?\d+)?\s*%?")
+
+
+class Factor(NamedTuple):
+    """Each row's level, as an index into ``levels``."""
+
+    codes: np.ndarray
+    levels: tuple[str, ...]
+
+
+class Table:
+    """The rows of a frame that are complete in some columns.
+
+    Attributes
+    ----------
+    num_dropped
+        The rows left out.
+    dropped
+        Digests of their labels and of their contents, to tell whether two tables left out the same.
+    """
+
+    def __init__(self, data: Any, names: Iterable[str]) -> None:
+        frame = _as_pandas(data)
+        known = [normalise(name) for name in frame.columns]
+        columns = {}
+        for name in dict.fromkeys(names):
+            if known.count(name) > 1:
+                raise ModelError(f"The data have several columns called {name!r}. Rename them.")
+            if name not in known:
+                raise ModelError(f"The data have no column {name!r}. {suggest(name, known)}")
+            columns[name] = _strip(frame.iloc[:, known.index(name)])
+        missing = {name: column.isna().to_numpy() for name, column in columns.items()}
+        self._kept = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
+        self._columns = {name: column[self._kept] for name, column in columns.items()}
+        self._labels = frame.index[self._kept]
+        self.size, self.num_dropped = int(self._kept.sum()), int((~self._kept).sum())
+        self.gaps = {name: int(gaps.sum()) for name, gaps in missing.items() if gaps.any()}
+        lost = frame[~self._kept].dropna(how="all").astype(str)
+        digests = (pd.util.hash_pandas_object(part, index=False) for part in (lost.index, lost))
+        self.dropped = tuple(int(digest.sum()) for digest in digests) if len(lost) else ()
+        if not self.size:
+            raise ModelError(
+                f"The data have no complete row. Missing values by column: {self.gaps}."
+            )
+
+    def row(self, position: Any) -> str:
+        """A row's label in the user's frame, for a message."""
+        return f"row {self._labels[position]}"
+
+    def is_numeric(self, name: str) -> bool:
+        """Whether a column holds numbers, and not levels. Numbers held as text are refused."""
+        column = self._columns[name]
+        if column.dtype.kind in "mMc":
+            raise ModelError(
+                f"The column {name!r} holds {column.dtype}. Convert it to real numbers, or write "
+                f"factor({name})."
+            )
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            texts = [v for v in column.unique() if isinstance(v, str) and not v.isdigit()]
+        elif pd.api.types.infer_dtype(column) in (
+            "integer",
+            "floating",
+            "mixed-integer-float",
+            "decimal",
+        ):
+            return True
+        else:
+            texts = [str(value) for value in column.unique()]
+        numerals = [text for text in texts if _NUMERAL.fullmatch(text)]
+        if 2 * len(numerals) > len(texts):
+            odd = next(
+                (t for t in texts if t not in numerals),
+                next((t for t in numerals if "," in t), numerals[0]),
+            )
+            raise ModelError(
+                f"The column {name!r} holds numbers as text, such as {odd!r}. Convert it, with "
+                "pandas.to_numeric or read_csv(decimal=','); if they are labels, write "
+                f"factor({name})."
+            )
+        return False
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column as floats."""
+        column = self._columns[name]
+        if not self.is_numeric(name):
+            column = column.astype(object)
+            if not all(
+                isinstance(value, int | float | np.number | np.bool_) for value in column.unique()
+            ):
+                raise ModelError(
+                    f"The column {name!r} must hold numbers, but has values such as "
+                    f"{column.iloc[0]!r}."
+                )
+        return column.to_numpy(float)
+
+    def factor(self, name: str) -> Factor:
+        """A column as the levels in use: in a categorical's own order, and otherwise sorted."""
+        column = self._columns[name]
+        codes, values = pd.factorize(
+            column.astype(object) if column.dtype == "string" else column, sort=True
+        )
+        labels = [_label(value) for value in values]
+        order = list(range(len(labels)))
+        if not isinstance(column.dtype, pd.CategoricalDtype) and all(
+            isinstance(v, str) for v in values
+        ):
+            order.sort(key=lambda at: labels[at].casefold())
+        seen: dict[str, str] = {}
+        for label in labels:
+            if label.casefold() in seen:
+                raise ModelError(
+                    f"The column {name!r} has the levels {seen[label.casefold()]!r} and {label!r}. "
+                    "Spell them alike if they are one level, and further apart if they are two."
+                )
+            seen[label.casefold()] = label
+        return Factor(np.argsort(order)[codes], tuple(labels[at] for at in order))
+
+
+def _as_pandas(data: Any) -> pd.DataFrame:
+    if hasattr(data, "to_pandas"):
+        data = data.to_pandas()
+    if not isinstance(data, pd.DataFrame | Mapping):
+        raise TypeError(
+            f"data is a {type(data).__name__}. Give a pandas, polars or Arrow table, such as "
+            "pandas.read_csv(path)."
+        )
+    return pd.DataFrame(data)
+
+
+def _strip(column: pd.Series) -> pd.Series:
+    """A column whose text has no outer spaces, and is missing where it is blank."""
+
+    def clean(value: Any) -> Any:
+        return normalise(value) or None if isinstance(value, str) else value
+
+    if column.dtype.kind in "biufcmM":
+        return column
+    cleaned = column.astype(object).map(clean).astype(object)
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return cleaned
+    levels = [
+        level for level in dict.fromkeys(map(clean, column.cat.categories)) if level is not None
+    ]
+    return cleaned.astype(pd.CategoricalDtype(levels))
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, bool | np.bool_):
+        return str(value).upper()
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
