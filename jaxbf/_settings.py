@@ -26,7 +26,7 @@ class NUTS:
     Parameters
     ----------
     num_chains
-        Chains for each posterior. By default 8, or 64 on an accelerator that would otherwise
+        Chains for each posterior. By default 8, or 32 on an accelerator that would otherwise
         stand mostly idle.
     num_warmup
         Warm-up steps of each chain. Adaptation is pooled across chains, so the default is 150,

@@ -48,7 +48,7 @@ BRMS_CASES = {
 def test_agrees_with_brms(case):
     text, options = BRMS_CASES[case]
     result = bf.marginal_likelihood(bf.formula(text, DATA, **{"family": case} | options), seed=1)
-    # bridgesampling understates its own error; on fits of this size it is about 0.015.
+    # The reference is a Monte Carlo estimate too, from 16,000 draws, and is allowed 0.015.
     agrees(
         result,
         pd.read_csv(FOLDER / "reference.csv", index_col="case").log_ml[case],

@@ -25,6 +25,7 @@ from jaxbf.core._bridge import NUM_FOLDS, training_fold
 from jaxbf.core._gaussian import proposal_rank
 
 MAX_TRAINING_DRAWS = 6144
+_MAX_FITTED_DRAWS = 4096
 
 
 def settings_of(job: Job) -> Bridge:
@@ -90,7 +91,7 @@ def _adopt(job: Job, anchor: Anchor) -> None:
 
 
 def _fit_proposal(pieces: Sequence[tuple[np.ndarray, np.ndarray]]) -> core.Proposal:
-    stride = math.ceil(sum(len(_rows(draws)) for draws, _ in pieces) / MAX_TRAINING_DRAWS / 1.5)
+    stride = math.ceil(sum(len(_rows(draws)) for draws, _ in pieces) / _MAX_FITTED_DRAWS)
     draws, gradients = (
         np.concatenate([_rows(piece)[::stride] for piece in column])
         for column in zip(*pieces, strict=True)

@@ -170,7 +170,7 @@ def fit(
     Parameters
     ----------
     sampler
-        By default 8 chains (64 on an accelerator) of 1,000 draws each.
+        By default 8 chains (32 on an accelerator) of 1,000 draws each.
     seed
         By default a fresh one, which the result records.
     progress

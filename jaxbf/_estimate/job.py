@@ -38,7 +38,7 @@ class Job:
     @property
     def num_chains(self) -> int:
         idle = self.engine.accelerated and not self.programs.many
-        return self.sampler.num_chains or (64 if idle else 8)
+        return self.sampler.num_chains or (32 if idle else 8)
 
     @property
     def pilot_segments(self) -> int:

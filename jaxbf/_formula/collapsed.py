@@ -186,7 +186,7 @@ class Collapsed(dist.Distribution):
             explained = (repeats[:, None, None] * sums.linked).reshape(-1, count).T @ (
                 shrink @ sums.linked
             ).reshape(-1, count)
-            schur = (
+            self._schur = (
                 np.eye(count)
                 + self._others.T @ (sums.outer[:count, :count] - explained) @ self._others
             )

@@ -229,7 +229,8 @@ class Model:
             raise
         except Exception as error:
             raise ModelError(
-                f"{self!r} cannot be run on these inputs. {type(error).__name__}: {error}"
+                f"{Model.__repr__(self)} cannot be run on these inputs. {type(error).__name__}: "
+                f"{error}"
             ) from error
 
     def _call(self, values: dict[str, Any]) -> Any:
