@@ -19,7 +19,7 @@ import sys
 import time
 from importlib.metadata import version
 
-NUM_REPEATS = 5
+NUM_REPEATS = 3
 JOBS = {
     "One Bayes factor": {"cells": 1},
     "11 cells": {"cells": 11},

@@ -1,6 +1,9 @@
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+from scipy import integrate, stats
 
 import jaxbf as bf
 from benchmarks import models
@@ -42,6 +45,26 @@ def test_batched_programs_lower_for_cuda_without_callbacks(monkeypatch):
     for text in texts.values():
         assert "xf64>" in text
         assert not any(word in text for word in ("callback", "infeed", "outfeed", "xf32>"))
+
+
+def test_a_gaussian_process_does_not_deadlock_the_threads():
+    x = np.linspace(0, 5, 40)
+    y, kernel = np.sin(x), np.exp(-(np.subtract.outer(x, x) ** 2))
+
+    def process(scale=1.0):
+        height = numpyro.sample("height", dist.HalfNormal(scale))
+        numpyro.sample("y", dist.MultivariateNormal(0, height * kernel + 0.1 * np.eye(40)), obs=y)
+
+    heights, scales = np.linspace(0, 12, 1201), np.geomspace(0.3, 3, 500)
+    likelihood = [
+        stats.multivariate_normal(cov=h * kernel + 0.1 * np.eye(40)).pdf(y) for h in heights
+    ]
+    truth = np.log(
+        integrate.simpson(
+            stats.halfnorm.pdf(heights, scale=scales[:, None]) * likelihood, x=heights
+        )
+    )
+    agrees(bf.sensitivity(bf.Model(process), grid={"scale": scales}, seed=1), truth)
 
 
 def test_new_values_compile_nothing(compilations):

@@ -117,8 +117,9 @@ def test_missing_rows_are_counted_and_never_compared():
         ("y ~ x", {"priors": {"b": "lkj(1)"}}, "must be a continuous"),
         ("y ~ x", {"priors": {"b": "normal(0, exit(1))"}}, "'exit' is unknown"),
         ("y ~ print(x)", {}, "'print' is unknown"),
-        ("y ~ comma", {}, "'comma' holds numbers as text, such as '4?5?.*,"),
+        ("y ~ comma", {}, "'comma' holds numbers as text.*such as '[0-9]+,"),
         ("comma ~ 1", {}, "'comma' holds numbers as text"),
+        ("y ~ boxed", {}, "'boxed' holds numbers as text or as categories"),
         ("y ~ cased", {}, "'cased' has the levels"),
         ("y ~ log(so)", {}, r"log\(so\) is nan in row"),
         ("so ~ 1", {"family": "lognormal"}, "'so' is -0.5 in row.*above 0"),
@@ -134,7 +135,9 @@ def test_missing_rows_are_counted_and_never_compared():
 )
 def test_refusals(text, options, message):
     data = DATA.assign(
-        comma=DATA.x.astype(str).str.replace(".", ","), cased=DATA.f.replace({"b": "A"})
+        boxed=DATA.x.astype("category"),
+        comma=DATA.x.astype(str).str.replace(".", ","),
+        cased=DATA.f.replace({"b": "A"}),
     )
     with pytest.raises(bf.ModelError, match=message):
         bf.formula(text, data, **{"priors": B} | options)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from blackjax import diagnostics
 
 from jaxbf import core
+from jaxbf._engine.mapping import batchable
 from jaxbf._model import Density
 from jaxbf._model.density import JOINT
 
@@ -116,7 +117,7 @@ def bridge(
     """`core.bridge_log_ratios` for (segment, draw, dim) draws."""
     draws = segments.reshape(-1, density.dim)
     log_ratios = core.bridge_log_ratios(
-        _key(key), density.log_joint(args), proposal, draws, **options
+        _key(key), batchable(density, density.log_joint(args)), proposal, draws, **options
     )
     return log_ratios.reshape(*segments.shape[:2], -1)
 
@@ -138,6 +139,9 @@ def weigh(
     and the log densities (cell, segment, draw) of the first few cells.
     """
     early_fn, late_fn = density.graph.stages(JOINT, [at + 1 for at in columns])
+    early_fn = batchable(density, early_fn)
+    if density.graph.lapack_ndim(JOINT, after=[at + 1 for at in columns]):
+        late_fn = batchable(density, late_fn)
     first = [arg[0] if at in columns else arg for at, arg in enumerate(args)]
     num_cells = len(args[columns[0]])
 
@@ -172,8 +176,8 @@ def weigh(
 def evaluate(density: Density, args: Sequence[Any], points: Any, *, name: str) -> Any:
     """One of the graph's results, or the gradient, at each of (n, dim) points."""
     if name == "gradient":
-        return jax.vmap(jax.grad(density.log_joint(args)))(points)
-    return jax.vmap(lambda point: density.graph.function(name)(point, *args)[0])(points)
+        return jax.vmap(batchable(density, jax.grad(density.log_joint(args))))(points)
+    return jax.vmap(batchable(density, lambda x: density.graph.function(name)(x, *args)[0]))(points)
 
 
 def summarise(density: Density, args: Sequence[Any], draws: Any) -> tuple[Any, Any, Any]:

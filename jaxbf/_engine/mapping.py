@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from jaxbf._model import Cells
+from jaxbf._model import Cells, Density
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -82,7 +82,7 @@ class Engine:
         if key not in programs or (isinstance(programs[key], Future) and programs[key].cancelled()):
             programs[key] = self.trace(kernel, cells, lanes).lower()
         if start and not isinstance(programs[key], Future):
-            options = {} if self.accelerated else {"xla_backend_optimization_level": kernel.effort}
+            options = {} if self.accelerated else _cpu_options(kernel)
             programs[key] = self.threads.submit(programs[key].compile, options)
         return programs[key]
 
@@ -94,7 +94,11 @@ class Engine:
             return kernel.fn(cells.density, args, *lane, **dict(kernel.options))
 
         axes = tuple(0 if at in cells.varying else None for at in range(len(cells.args)))
-        program = jax.vmap(lane_fn, in_axes=(axes, 0)) if kernel.width > 1 else lane_fn
+        program = (
+            jax.vmap(batchable(cells.density, lane_fn), in_axes=(axes, 0))
+            if kernel.width > 1
+            else lane_fn
+        )
         return jax.jit(program).trace(*self._shapes(kernel, cells, lanes))
 
     def run(
@@ -131,7 +135,13 @@ class Engine:
             for result, output in zip(results, jax.tree.leaves(select(outputs)), strict=True):
                 result[start:stop] = np.asarray(output)[: stop - start] if skip else output
 
-        self.each(call, range(0, cells.size, kernel.width))
+        starts = range(0, cells.size, kernel.width)
+        if cells.density.lapack_ndim > 2:
+            # The model batches LAPACK calls itself: see `batchable`.
+            for start in starts:
+                call(start)
+        else:
+            self.each(call, starts)
         return jax.tree.unflatten(result_structure, results)
 
     def _shapes(self, kernel: Kernel, cells: Cells, lanes: Any) -> tuple[tuple, Any]:
@@ -143,6 +153,40 @@ class Engine:
 
         args = tuple(shape(arg, at in cells.varying) for at, arg in enumerate(cells.args))
         return args, jax.tree.map(shape, lanes)
+
+
+def batchable(density: Density, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of a density, made safe to put under ``vmap``.
+
+    On a CPU, a batched LAPACK call hands its matrices to XLA's thread pool and waits for them,
+    from a thread of that pool. As many such calls at once as there are cores never return, so
+    densities with linear algebra are mapped one point after another.
+    """
+
+    def one_by_one(*args: Any) -> Any:
+        # A custom batching rule cannot close over tracers, so they become its arguments.
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        flat_fn = jax.custom_batching.sequential_vmap(
+            functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+        )
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), flat_fn(list(closed.consts), *jax.tree.leaves(args))
+        )
+
+    return one_by_one if density.lapack_ndim and _default_device().platform == "cpu" else fn
+
+
+def _default_device() -> Any:
+    device = jax.config.jax_default_device or jax.devices()[0]
+    return jax.devices(device)[0] if isinstance(device, str) else device
+
+
+def _cpu_options(kernel: Kernel) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_backend_optimization_level": kernel.effort}
+    if jax.__version_info__ < (0, 11):
+        # The older code generator, where it still exists, compiles in about half the time.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
 
 
 def _canonical(kernel: Kernel, cells: Cells) -> Cells:
@@ -163,8 +207,7 @@ def _blas() -> ThreadpoolController:
 @contextmanager
 def open_engine(chain_method: str | None = None) -> Iterator[Engine]:
     """The scope of one public call: float64, JAX's default device, and a thread for each core."""
-    device = jax.config.jax_default_device or jax.devices()[0]
-    device = jax.devices(device)[0] if isinstance(device, str) else device
+    device = _default_device()
     vectorized = chain_method == "vectorized" if chain_method else device.platform != "cpu"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = ThreadPoolExecutor(cores, thread_name_prefix="jaxbf")

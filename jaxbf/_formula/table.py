@@ -68,7 +68,10 @@ class Table:
                 f"factor({name})."
             )
         if isinstance(column.dtype, pd.CategoricalDtype):
-            texts = [v for v in column.unique() if isinstance(v, str) and not v.isdigit()]
+            # Whole numbers are plausible labels. Fractions are more likely a column read wrongly.
+            texts = [
+                text for text in map(_label, column.unique()) if not text.lstrip("-").isdigit()
+            ]
         elif pd.api.types.infer_dtype(column) in (
             "integer",
             "floating",
@@ -85,7 +88,8 @@ class Table:
                 next((t for t in numerals if "," in t), numerals[0]),
             )
             raise ModelError(
-                f"The column {name!r} holds numbers as text, such as {odd!r}. Convert it, with "
+                f"The column {name!r} holds numbers as text or as categories, such as {odd!r}. "
+                "Convert it, with "
                 "pandas.to_numeric or read_csv(decimal=','); if they are labels, write "
                 f"factor({name})."
             )

@@ -58,6 +58,11 @@ class Density:
             n.removeprefix(SCALE) for n in scales if 0 in self.graph.inputs_reaching([n], {})
         )
 
+    @functools.cached_property
+    def lapack_ndim(self) -> int:
+        """`Graph.lapack_ndim` of the log joint."""
+        return self.graph.lapack_ndim(JOINT, after=range(len(self.graph.inputs)))
+
     def log_joint(self, args: Sequence[Any]) -> Callable[[Any], Any]:
         """The log of prior times likelihood, as a function of the position."""
         return self.function(args, *JOINT)

@@ -18,6 +18,7 @@ from jax.extend import core
 from jaxbf._errors import ModelError
 
 _DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
+_LAPACK = ("cholesky", "triangular_solve", "custom_linear_solve", "lu", "qr", "eigh", "eig", "svd")
 _born_narrow: set[bytes] = set()
 
 
@@ -70,6 +71,11 @@ class Graph:
             sizes = [1, *(size for equation in equations for size in _sizes(equation))]
             self._work[key] = sum(sizes), max(sizes)
         return self._work[key]
+
+    def lapack_ndim(self, names: Iterable[str], after: Iterable[int]) -> int:
+        """The most axes of any matrix that is factorised after the given inputs, or 0."""
+        outputs = jax.tree.leaves([self._outputs[name] for name in names if name in self._outputs])
+        return _lapack_ndim(self._partition(outputs, [self.inputs[at] for at in after])[1])
 
     def add_index_checks(self) -> list[tuple[int, ...]]:
         """Add the result ``"indices"``: the indices of every plain ``array[index]``.
@@ -162,6 +168,15 @@ def _mistyped(closed: Any) -> bool:
 
 def _variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def _lapack_ndim(equations: Iterable[Any]) -> int:
+    ranks = [0]
+    for equation in equations:
+        if equation.primitive.name in _LAPACK:
+            ranks.append(max(atom.aval.ndim for atom in equation.invars))
+        ranks += [_lapack_ndim(inner.eqns) for inner in core.jaxprs_in_params(equation.params)]
+    return max(ranks)
 
 
 def _sizes(equation: Any) -> list[int]:
