@@ -177,7 +177,7 @@ def batchable(density: Density, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _default_device() -> Any:
-    device = jax.config.jax_default_device or jax.devices()[0]
+    device = jax.default_device.value or jax.devices()[0]
     return jax.devices(device)[0] if isinstance(device, str) else device
 
 

@@ -136,7 +136,7 @@ class Fit(Printable):
             import arviz
         except ImportError:
             raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
-        groups = {"posterior": dict(self.draws), "sample_stats": {"diverging": self.diverging}}
+        groups: Any = {"posterior": dict(self.draws), "sample_stats": {"diverging": self.diverging}}
         return (
             arviz.from_dict(**groups)
             if arviz.__version__.startswith("0.")
