@@ -132,16 +132,16 @@ def shells(dim=2):
 MIXTURE_DATA = np.array([-4.6, -3.9, -4.3, -3.2, 0.4, -0.3, 0.1, 0.8, 4.4, 3.7, 5.1, 4.0])
 
 
-def mixture():
+def mixture(scale=5.0):
     """Three unordered components, so six modes."""
-    means = numpyro.sample("means", dist.Normal(0, 5).expand([3]))
+    means = numpyro.sample("means", dist.Normal(0, scale).expand([3]))
     components = dist.MixtureSameFamily(
         dist.Categorical(logits=np.zeros(3)), dist.Normal(means, 0.6)
     )
     numpyro.sample("y", components, obs=MIXTURE_DATA)
 
 
-def mixture_log_ml():
+def mixture_log_ml(scale=5.0):
     """Exactly: a sum over all assignments of data to components, each of them conjugate."""
     y, labels = (
         MIXTURE_DATA,
@@ -149,11 +149,11 @@ def mixture_log_ml():
     )
     total = np.sum(-0.5 * y**2 / 0.36 - 0.5 * np.log(2 * np.pi * 0.36) - np.log(3))
     for component in range(3):
-        precision = (labels == component).sum(axis=1) / 0.36 + 1 / 25
+        precision = (labels == component).sum(axis=1) / 0.36 + 1 / scale**2
         total = (
             total
             + 0.5 * ((labels == component) @ y / 0.36) ** 2 / precision
-            - 0.5 * np.log(25 * precision)
+            - 0.5 * np.log(scale**2 * precision)
         )
     return np.logaddexp.reduce(total)
 

@@ -14,7 +14,7 @@ from jaxbf._sweep import sensitivity
 if TYPE_CHECKING:
     from jaxbf._formula import formula
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NUTS",

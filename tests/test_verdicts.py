@@ -1,11 +1,13 @@
 """Errors are honest, precision is met, and doubt is reported."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import jaxbf as bf
 from benchmarks.models import SCHOOLS_LOG_ML, coin, eight_schools
-from jaxbf._checks import judge
+from jaxbf._checks import judge, verdict
 from tests.oracles import agrees, two_modes
 
 SCHOOLS = bf.Model(eight_schools)
@@ -68,10 +70,20 @@ def test_few_chains(num_chains):
         ("overlap", 900, 20),
         ("jackknife", 1.2, 4),
         ("tension", 2, 10),
+        ("rounding", 0, 0.01),
+        ("clamped", 0, 0.01),
+        ("path_divergent", 0.001, 0.05),
+        ("arrivals", 900, 20),
+        ("shortfall", 0.9, 1.1),
     ],
 )
 def test_each_rule(code, good, bad):
     def codes(value):
-        return [problem.code for problem in judge({code: value, "rhat_site": "x", "ess_site": "x"})]
+        return [problem.code for problem in judge({code: value, f"{code}_site": "x"})]
 
     assert (codes(good), codes(bad), codes(np.nan)) == ([], [code], [code])
+
+
+def test_the_manual_explains_each_rule():
+    page = (Path(__file__).parents[1] / "docs" / "diagnostics.md").read_text("utf-8")
+    assert [code for code in verdict._RULES if f"| `{code}` |" not in page] == []

@@ -1,5 +1,12 @@
 """Refusals before sampling, and verdicts after it."""
 
+from jaxbf._checks.fidelity import (
+    clamped_cells,
+    measure_clamping,
+    measure_rounding,
+    survives_tracing,
+    undefined_priors,
+)
 from jaxbf._checks.inputs import (
     observations,
     prepare_validation,
@@ -7,16 +14,22 @@ from jaxbf._checks.inputs import (
     scatter,
     validate,
 )
-from jaxbf._checks.verdict import MAX_DIVERGENT, Problem, judge, warn_of
+from jaxbf._checks.verdict import INCURABLE, MAX_DIVERGENT, Problem, judge, warn_of
 
 __all__ = [
+    "INCURABLE",
     "MAX_DIVERGENT",
     "Problem",
+    "clamped_cells",
     "judge",
+    "measure_clamping",
+    "measure_rounding",
     "observations",
     "prepare_validation",
     "require_same_data",
     "scatter",
+    "survives_tracing",
+    "undefined_priors",
     "validate",
     "warn_of",
 ]

@@ -9,6 +9,7 @@ from jaxbf.results import Observations
 
 _NUM_TRIES = 512
 _CELLS_AT_ONCE = 65_536
+_MAX_REPEATS = 10**7
 
 
 def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tuple[np.ndarray, ...]:
@@ -23,9 +24,10 @@ def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tupl
     return noise, np.where(np.arange(count) % 4, np.inf, 1.5)
 
 
-def _inspect(
+def inspect_at(
     programs: Programs, cells: Cells, noise: np.ndarray, reach: np.ndarray, explain: bool = False
 ) -> Inspection:
+    """Check each cell at a point, from (dim,) or (cell, dim) noise. See `kernels.inspect`."""
     lanes = (
         np.broadcast_to(noise, (cells.size, noise.shape[-1])),
         np.broadcast_to(reach, cells.size),
@@ -54,17 +56,19 @@ def validate(programs: Programs, part: Part) -> np.ndarray:
         pending = np.arange(start, min(start + _CELLS_AT_ONCE, cells.size))
         noise, reach = 0.1 * rng.standard_normal(dim), np.array(1.5)
         while True:
-            found = _inspect(programs, cells.take(pending), noise, reach)
+            found = inspect_at(programs, cells.take(pending), noise, reach)
             log_joint[pending] = found.log_joint
             pending = pending[~found.valid]
             if not len(pending):
                 break
             noises, reaches = scatter(rng, _NUM_TRIES if dim else 1, dim, widen=True)
             suspect = cells.take(np.full(len(noises), pending[0]))
-            passed = np.flatnonzero(_inspect(programs, suspect, noises, reaches).valid)
-            if not len(passed):
-                tries = _inspect(programs, suspect, noises, reaches, explain=True)
-                raise ModelError(f"In {part.describe(pending[0])}, {_explain(cells, tries)}")
+            passed = np.flatnonzero(inspect_at(programs, suspect, noises, reaches).valid)
+            strict = [at for at, check in enumerate(cells.density.checks) if check.is_strict]
+            if strict or not len(passed):
+                tries = inspect_at(programs, suspect, noises, reaches, explain=True)
+                if not len(passed) or tries.valid[:, strict].mean(axis=0).min() < 0.9:
+                    raise ModelError(f"In {part.describe(pending[0])}, {_explain(cells, tries)}")
             noise, reach = noises[passed[0]], reaches[passed[0]]
     return log_joint
 
@@ -92,12 +96,14 @@ def _explain(cells: Cells, tries: Inspection) -> str:
 def observations(programs: Programs, part: Part, cell: int) -> Observations:
     """The data that a cell's likelihood is of."""
     density = part.cells.density
-    if 0 in density.graph.inputs_reaching(["data"], {}):
-        # An observed value that moves with the parameters is a factor in all but name.
-        return Observations(np.zeros(0), np.zeros(0), ("?",))
     lanes = np.zeros((1, density.dim)), np.full(1, 1.5)
     data = programs.engine.run(programs.inspect(density), part.cells.take([cell]), lanes).data
-    values, trials = (np.sort(column[~np.isnan(column)]) for column in data)
+    values, repeats, trials = (
+        np.concatenate([np.zeros(0), *(np.ravel(site[at]) for site in data)]) for at in range(3)
+    )
+    if repeats.sum() <= _MAX_REPEATS:
+        values, trials = (np.repeat(x, repeats.astype(int)) for x in (values, trials))
+    values, trials = (np.sort(x[~np.isnan(x)]) for x in (values, trials))
     return Observations(values, trials, density.factors, part.model.dropped_rows)
 
 
@@ -108,7 +114,7 @@ def require_same_data(first: Observations, second: Observations, names: tuple[st
         # The tolerance lets a float32 copy of the data through.
         return len(these) == len(those) and not np.allclose(these, those, rtol=3e-7, atol=0)
 
-    if len(first.values) != len(second.values) and first.factors == second.factors != ("?",):
+    if len(first.values) != len(second.values) and first.factors == second.factors:
         difference = f"{len(first.values):,} values against {len(second.values):,}"
     elif differ(first.values, second.values):
         difference = (

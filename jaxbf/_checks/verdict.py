@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from jaxbf._errors import ReliabilityWarning
 
 MAX_DIVERGENT = 0.001
+INCURABLE = frozenset({"non_finite", "rounding", "clamped"})
+"""Faults of the density itself, which no sampling mends."""
 
 
 class Problem(NamedTuple):
@@ -39,8 +41,7 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     "relapse": (
         lambda share: share <= MAX_DIVERGENT / 10,
         "Trajectories still diverge with smaller steps ({relapse:.2%}), so part of the posterior "
-        "may "
-        "be missed. Reparameterise so that no parameter sets the scale of others.",
+        "may be missed. Reparameterise so that no parameter sets the scale of others.",
     ),
     "path_divergent": (
         lambda share: share <= 10 * MAX_DIVERGENT,
@@ -56,6 +57,18 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda share: share <= 0.002,
         "The log density is NaN at {non_finite:.1%} of the points tried, or is +inf at some. Give "
         "each parameter a prior whose support keeps the model valid.",
+    ),
+    "rounding": (
+        lambda share: share <= 0.002,
+        "{rounding:.1%} of the draws of {rounding_site!r} lie where floating point cannot tell "
+        "them "
+        "from a bound or from infinity, so mass is lost. Give it a prior with less weight there.",
+    ),
+    "clamped": (
+        lambda share: share == 0,
+        "Some data of {clamped_site!r} are so improbable that NumPyro puts a floor under their "
+        "probability, so the estimate is too high. Use logits= for probs=, or write the log "
+        "probability of censored data as a factor.",
     ),
     "overlap": (
         lambda overlap: overlap >= 100,

@@ -23,6 +23,8 @@ class Inspection(NamedTuple):
 
     When explained, ``valid`` has an entry for each check, ``first`` the index at which it first
     fails and ``value`` what is there. Otherwise ``valid`` is one flag, which compiles faster.
+    ``undefined`` and ``clamped`` have a flag for each site whose prior can have an invalid
+    argument, or whose likelihood has a floor.
     """
 
     position: Any
@@ -31,6 +33,8 @@ class Inspection(NamedTuple):
     first: Any
     value: Any
     data: Any
+    undefined: Any
+    clamped: Any
 
 
 def _key(words: Any) -> Any:
@@ -40,28 +44,33 @@ def _key(words: Any) -> Any:
 def inspect(
     density: Density, args: Sequence[Any], noise: Any, reach: Any, *, explain: bool
 ) -> Inspection:
-    """Place a point by the prior's typical range, at most ``reach`` wide, and check it."""
+    """Place a point by the prior's typical range, at most ``reach`` wide, and check it.
+
+    With a ``reach`` of 0 the noise is the point.
+    """
 
     def settle(_: Any, position: Any) -> Any:
         centre, spread = density.graph.function("centre", "spread")(position, *args)
         position = centre + jnp.minimum(spread, reach) * noise
-        return jnp.where(jnp.isfinite(position), position, noise)
+        return jnp.where(jnp.isfinite(position) & (reach > 0), position, noise)
 
     # A site's range can depend on its parents, which each pass moves one generation further.
     position = jax.lax.fori_loop(0, 3, settle, noise)
-    log_prior, log_likelihood, checked, valid, data, indices = density.graph.function(
-        "log_prior", "log_likelihood", "checked", "valid", "data", "indices"
-    )(position, *args)
+    names = *JOINT, "checked", "valid", "indices", "undefined", "clamped", *density.observed
+    log_prior, log_likelihood, checked, valid, indices, undefined, clamped, *data = (
+        density.graph.function(*names)(position, *args)
+    )
     for index, limit in zip(indices, density.index_limits, strict=True):
         checked.append(index)
         valid.append((index >= 0) & (index <= jnp.array(limit, index.dtype)))
     # The padding makes an empty array pass.
-    flags = [jnp.append(flag.ravel(), True) for flag in valid]
-    found = Inspection(position, log_prior + log_likelihood, None, None, None, data)
+    flags = [jnp.append(flag, True) for flag in valid]
+    log_joint = log_prior + log_likelihood
+    found = Inspection(position, log_joint, None, None, None, data, undefined, clamped)
     if not explain:
         return found._replace(valid=jnp.all(jnp.concatenate(flags)))
     first = [jnp.argmin(flag) for flag in flags]
-    values = [jnp.append(value.ravel(), 0)[at] for value, at in zip(checked, first, strict=True)]
+    values = [jnp.append(value, 0)[at] for value, at in zip(checked, first, strict=True)]
     return found._replace(
         valid=jnp.stack([jnp.all(flag) for flag in flags]),
         first=jnp.stack(first),
@@ -100,7 +109,10 @@ def temper(
         log_joint = density.log_joint(args)
 
         def log_base(noise: Any) -> Any:
-            return -0.5 * jnp.sum(noise**2)
+            # Further out, rounding in the sum of base and integrand swallows the target, and a
+            # diverging trajectory would find a density that is not there.
+            squares = jnp.sum(noise**2)
+            return jnp.where(squares < 1e10, -0.5 * squares, -jnp.inf)
 
         def integrand(noise: Any) -> Any:
             position, log_jacobian = base.bend.restore(base.normal.mean + base.normal.colour(noise))
@@ -178,6 +190,11 @@ def evaluate(density: Density, args: Sequence[Any], points: Any, *, name: str) -
     if name == "gradient":
         return jax.vmap(batchable(density, jax.grad(density.log_joint(args))))(points)
     return jax.vmap(batchable(density, lambda x: density.graph.function(name)(x, *args)[0]))(points)
+
+
+def log_joint(density: Density, args: Sequence[Any], position: Any) -> Any:
+    """The log of prior times likelihood."""
+    return density.log_joint(args)(position)
 
 
 def summarise(density: Density, args: Sequence[Any], draws: Any) -> tuple[Any, Any, Any]:

@@ -134,6 +134,11 @@ class Programs:
         results = self.engine.run(kernel, cell.take(np.zeros(len(lanes), int)), (lanes,))
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(points)], results)
 
+    def spot_check(self, cell: Cells, points: np.ndarray) -> np.ndarray:
+        """One cell's log joint at a few (n, dim) points, by the program that compiles soonest."""
+        lanes = cell.take(np.zeros(len(points), int)), (points,)
+        return self.engine.run(Kernel(kernels.log_joint, effort=0), *lanes)
+
     def summarise(self, cell: Cells, draws: np.ndarray) -> tuple[np.ndarray, ...]:
         """R-hat, bulk ESS and tail ESS of (quantity, chain, draw) values."""
         kernel = Kernel(kernels.summarise, width=self._width(draws[0].size, 256, 256))

@@ -15,11 +15,11 @@ from jaxbf._model.readout import join
 from jaxbf._model.sites import transform_of
 
 _MIN_DRAWS = 100
-_MAX_SCORE = 7.0
+_MAX_SCORE, _SUSPECT_SCORE = 7.0, 4.0
 
 
-def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Unconstrained (chain, draw, dim) positions, and (chain, draw) divergences."""
+def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Unconstrained (chain, draw, dim) positions, divergences, and whether they are past doubt."""
     density, (draws, diverging) = part.cells.density, _unpack(source)
     shape = _common_shape(part, draws)
     if shape[1] < 4 or np.prod(shape) < max(_MIN_DRAWS, density.dim):
@@ -37,11 +37,11 @@ def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray]:
             f"Some draws of {site!r} are NaN, or outside the support of its prior. Give this "
             "model's draws, on the scale of its sample statements."
         )
-    _require_posterior(job, part, positions.reshape(*shape, -1))
+    is_proven = _require_posterior(job, part, positions.reshape(*shape, -1))
     diverging = (
         np.zeros(shape, bool) if diverging is None else np.array(diverging, bool).reshape(shape)
     )
-    return positions.reshape(*shape, -1), diverging
+    return positions.reshape(*shape, -1), diverging, is_proven
 
 
 def unconstrain(job: Job, part: Part, draws: Mapping[str, Any], count: int) -> np.ndarray:
@@ -106,8 +106,11 @@ def _common_shape(part: Part, draws: Mapping[str, Any]) -> tuple[int, ...]:
     return shape
 
 
-def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> None:
-    """Stein's identities: under the posterior, E[gradient] = 0 and E[offset * gradient] = -1."""
+def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> bool:
+    """Refuse draws that are clearly not the posterior's. Returns whether they clearly are.
+
+    By Stein's identities: under the posterior, E[gradient] = 0 and E[offset * gradient] = -1.
+    """
     cell, dim = part.cells, positions.shape[-1]
     flat = positions.reshape(-1, dim)
     impossible = ~np.isfinite(log_joint(job, cell, flat))
@@ -121,17 +124,20 @@ def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> None:
     if not np.isfinite(
         log_joint(job, cell, flat[np.arange(512) % len(flat)] + noise * flat.std(axis=0))
     ).all():
-        return
+        return False
+    is_proven = True
     gradients = job.programs.evaluate(cell, flat, "gradient").reshape(positions.shape)
     for terms in (gradients, (positions - flat.mean(axis=0)) * gradients + 1):
         terms = terms.transpose(2, 0, 1)
         errors = np.sqrt([core.variance_of_sum(term) for term in terms])
         scores = np.abs(terms.sum(axis=(1, 2))) / (errors + 1e-300)
+        # Many small misses add up to as much as one large one.
+        is_proven &= scores.max() < _SUSPECT_SCORE and np.sum(scores**2) < 16 + 2 * dim
         if scores.max() > _MAX_SCORE:
             site = cell.density.coordinate_name(int(scores.argmax()))
             raise ModelError(
                 f"The draws of {site!r} are not from the posterior of {part.model.name}: its "
                 f"gradients there are off by {min(scores.max(), 9999):.0f} standard errors. Check "
-                "that the "
-                "priors and data are those that were sampled, or use jaxbf.fit."
+                "that the priors and data are those that were sampled, or use jaxbf.fit."
             )
+    return bool(is_proven)

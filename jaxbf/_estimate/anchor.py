@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import Problem
+from jaxbf._checks import Problem, measure_rounding
 from jaxbf._engine import SEGMENT
 from jaxbf._estimate.chains import DEFAULT_WARMUP, Chains, convergence
-from jaxbf._estimate.job import Job
+from jaxbf._estimate.job import PILOT_DRAWS, Job
 
 Item = TypeVar("Item")
 
@@ -31,6 +31,8 @@ class Tally:
     fitted_at: int = 0
     num_draws: int = 0
     num_divergent: int = 0
+    num_beyond: Any = 0
+    witnesses: list[np.ndarray] = field(default_factory=list)
     frame: tuple[np.ndarray, np.ndarray] | None = None
 
 
@@ -46,8 +48,9 @@ class Anchor:
         Whether to store draws, for other cells to reweight.
     adopted
         (chain, draw, dim) draws from a fit, until they are taken in.
-    vetted
-        Whether those draws came from chains that had looked for other modes.
+    proven, vetted
+        Whether those draws are known to be this target's, and whether they came from chains that
+        had looked for other modes.
     wanted
         The number of draws to reach.
     cost
@@ -63,6 +66,7 @@ class Anchor:
     keep: bool = False
     adopted: np.ndarray | None = None
     adopted_divergent: float = 0.0
+    proven: bool = True
     vetted: bool = False
     tally: Tally = field(default_factory=Tally)
     tuned: bool = False
@@ -100,7 +104,7 @@ class Anchor:
 
     def record(self, segments: np.ndarray, draws: core.Draws | None = None) -> None:
         """Count in (chain, segment, draw, dim) draws."""
-        tally, count = self.tally, math.prod(segments.shape[:3])
+        tally, count, density = self.tally, math.prod(segments.shape[:3]), self.chains.cell.density
         if tally.frame is None:
             flat = segments.reshape(count, -1)
             tally.frame = flat.mean(axis=0), flat.std(axis=0)
@@ -112,6 +116,9 @@ class Anchor:
         ):
             tally.kept.append(segments.copy())
         tally.num_draws += count
+        tally.num_beyond += density.beyond_range(segments)
+        if density.graph.shapes["clamped"] and tally.num_draws <= max(count, PILOT_DRAWS):
+            tally.witnesses.append(segments[:, :, ::8].copy())
         if draws is not None:
             tally.num_divergent += int(draws.diverging.sum())
             self.spend(count, draws.num_steps.sum())
@@ -121,9 +128,11 @@ class Anchor:
         self.cost += max(num_draws, num_steps / _STEPS_PER_DRAW)
 
     def convergence(self) -> dict[str, Any]:
-        """The worst R-hat and effective sample size so far."""
+        """The worst R-hat, effective sample size and rounding so far."""
         moments = np.concatenate(self.tally.moments, axis=1).transpose(2, 3, 0, 1)
-        return convergence(self.chains.cell.density, *moments)
+        density = self.chains.cell.density
+        rounding = measure_rounding(density, self.tally.num_beyond, self.num_draws)
+        return convergence(density, *moments) | rounding
 
     def outstanding(self, job: Job) -> int:
         """The draws that are still to come."""

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import MAX_DIVERGENT, judge
+from jaxbf._checks import MAX_DIVERGENT
 from jaxbf._engine import BUNDLE, SEGMENT, blank_gaussian, bundle
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate.anchor import Anchor, Tally, grouped
@@ -198,4 +198,3 @@ def assess(anchor: Anchor) -> None:
     if anchor.has_diverged and anchor.diagnostics["divergent"] <= MAX_DIVERGENT:
         # Smaller steps hide a funnel better than they cure it, so the bar is now higher.
         anchor.diagnostics["relapse"] = anchor.diagnostics["divergent"]
-    anchor.problems = judge(anchor.diagnostics)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxbf import core
 from jaxbf._engine import SEGMENT, blank_gaussian
-from jaxbf._estimate.funnels import Funnel, watch_for_funnel
+from jaxbf._estimate.funnels import watch_for_funnel
 from jaxbf._estimate.job import Job
 from jaxbf._model import Cells, Density
 from jaxbf.core._gaussian import fisher_variance
@@ -56,10 +56,8 @@ class Chains:
     def keys(self, count: int) -> np.ndarray:
         return self.rng.integers(2**32, size=(count, 2), dtype=np.uint32)
 
-    def answer_divergences(self) -> None:
-        """Have the next warm-up choose smaller steps, unless there are sites to non-centre."""
-        if self.cell.density.centred:
-            raise Funnel(self.cell.density, self.cell.density.centred)
+    def take_smaller_steps(self) -> None:
+        """Have the next warm-up choose smaller steps."""
         self.target_accept_prob = 1 - (1 - self.target_accept_prob) / 3
 
     def place(self, summits: core.Summit) -> None:

@@ -38,6 +38,7 @@ def divide_curves(top: Any, bottom: Any) -> Any:
         numerator=names[0],
         denominator=names[1],
         problems=problems,
+        factors=tuple(dict.fromkeys(top.factors + bottom.factors)),
         cell_problems=np.full(shape, " ".join(problems), dtype=object),
         method=" and ".join(dict.fromkeys([top.method, bottom.method])),
         observations=None,

@@ -3,19 +3,27 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import MAX_DIVERGENT, judge, validate, warn_of
+from jaxbf._checks import (
+    MAX_DIVERGENT,
+    judge,
+    measure_clamping,
+    measure_rounding,
+    survives_tracing,
+    validate,
+    warn_of,
+)
 from jaxbf._engine import Programs, open_engine
 from jaxbf._errors import ModelError
 from jaxbf._estimate import adoption, starts
 from jaxbf._estimate import chains as sampling
-from jaxbf._estimate.funnels import Funnel
+from jaxbf._estimate.funnels import Funnel, non_centre
 from jaxbf._estimate.job import Job, open_job
 from jaxbf._model import Model, Part, trace_models
 from jaxbf._settings import NUTS
@@ -43,6 +51,8 @@ class Fit(Printable):
         ``None`` for adopted draws.
     part
         Internal: the traced model that ``positions`` belong to.
+    is_proven
+        Internal: whether the draws are known to be this posterior's. Others only start chains.
     """
 
     model: Model
@@ -53,10 +63,11 @@ class Fit(Printable):
     diagnostics: Mapping[str, Any]
     problems: tuple[str, ...]
     part: Part
+    is_proven: bool = True
 
     @property
     def reliable(self) -> bool:
-        """Whether R-hat, the effective sample size and the divergences all pass."""
+        """Whether every diagnostic passed."""
         return not self.problems
 
     @property
@@ -81,8 +92,9 @@ class Fit(Printable):
         """
         with open_job(sampler=None, seed=0, progress=False) as job:
             part = trace_for_sampling(job, model)
-            positions, diverging = adoption.adopt(job, part, draws)
+            positions, diverging, is_proven = adoption.adopt(job, part, draws)
             result = _assemble(job, model, part, positions, diverging, None)
+            result = replace(result, is_proven=is_proven)
         warn_of(result.problems)
         return result
 
@@ -203,7 +215,8 @@ def _sample(job: Job, part: Part) -> core.Draws:
         (draws,) = sampling.advance(job, [chains], num_samples, gradients=False)
         if draws.diverging.mean() <= MAX_DIVERGENT:
             break
-        chains.answer_divergences()
+        non_centre(part.cells.density)
+        chains.take_smaller_steps()
     return draws
 
 
@@ -221,7 +234,9 @@ def trace_for_sampling(job: Job, model: Any) -> Part:
             "marginal_likelihood gives its likelihood exactly."
         )
     validate(job.programs, part)
-    return part
+    if survives_tracing(job.programs, part):
+        return part
+    return trace_for_sampling(job, model.untraced())
 
 
 def _assemble(
@@ -245,6 +260,8 @@ def _assemble(
     moments = (np.mean(stretches**power, axis=2).transpose(2, 0, 1) for power in (1, 2))
     diagnostics = {"num_draws": math.prod(shape), "divergent": float(diverging.mean())}
     diagnostics |= sampling.convergence(density, *moments)
+    diagnostics |= measure_rounding(density, density.beyond_range(positions), math.prod(shape))
+    diagnostics |= measure_clamping(job.programs, part.cells, positions)
     problems = tuple(problem.text for problem in judge(diagnostics))
     for array in (positions, diverging, *jax.tree.leaves(draws)):
         array.flags.writeable = False

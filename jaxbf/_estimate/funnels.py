@@ -10,9 +10,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxbf._model import Density
-from jaxbf.core._bend import fit_bend
+from jaxbf.core._bend import Bend, fit_bend
 
-_MAX_SQUEEZE = 0.12
+_MAX_SQUEEZE, _STEEP_SQUEEZE = 0.12, 0.3
 
 
 class Funnel(Exception):
@@ -20,6 +20,17 @@ class Funnel(Exception):
 
     def __init__(self, density: Density, sites: Iterable[str]) -> None:
         self.density, self.sites = density, frozenset(sites)
+
+
+def non_centre(density: Density) -> None:
+    """Raise `Funnel` if any site can be non-centred."""
+    if density.centred:
+        raise Funnel(density, density.centred)
+
+
+def is_steep(bend: Bend) -> bool:
+    """Whether some coordinate's spread swings so much that one step size cannot suit it."""
+    return bool(np.linalg.norm(bend.squeeze, axis=0).max() > _STEEP_SQUEEZE)
 
 
 def watch_for_funnel(density: Density, draws: np.ndarray, gradients: np.ndarray) -> None:

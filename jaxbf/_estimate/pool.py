@@ -18,7 +18,16 @@ _NUM_SCOUTS = 96
 _CELLS_AT_ONCE = 8192
 # Aiming a little past the target makes another round unlikely.
 _MARGIN = 0.92
-DIAGNOSTICS = ("num_draws", "rhat", "ess", "divergent", "overlap", "weight_ess", "pareto_k")
+DIAGNOSTICS = (
+    "num_draws",
+    "rhat",
+    "ess",
+    "divergent",
+    "overlap",
+    "jackknife",
+    "weight_ess",
+    "pareto_k",
+)
 
 
 class Pool:

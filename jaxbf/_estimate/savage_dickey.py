@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import MAX_DIVERGENT, validate, warn_of
+from jaxbf._checks import MAX_DIVERGENT, measure_clamping, undefined_priors, validate, warn_of
 from jaxbf._engine import SEGMENT
 from jaxbf._errors import ModelError
 from jaxbf._estimate import chains as sampling
@@ -17,8 +17,7 @@ from jaxbf._estimate.adoption import log_joint, unconstrain
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job, open_job
-from jaxbf._estimate.sides import estimate
-from jaxbf._estimate.verbs import ratio_of
+from jaxbf._estimate.verbs import estimate, ratio_of
 from jaxbf._model import Cells, Model, trace_models
 from jaxbf._settings import NUTS
 from jaxbf.core._bridge import NUM_FOLDS, training_fold
@@ -83,6 +82,10 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
     density, draws = full.cells.density, fit.positions_for(job, full)
     if nested.cells.density is not density or fit.problems or draws.shape[1] < SEGMENT:
         return None
+    # A prior's mass takes the bridge to find, or to check.
+    doubtful = any(block.is_doubtful for block in density.blocks)
+    if doubtful or full.model.declared or undefined_priors(job.programs, full) or not fit.is_proven:
+        return None
     chains = sampling.Chains(full.cells, job.stream(0), job.sampler.target_accept_prob)
     try:
         if not fit.is_vetted and starts.finds_other_modes(job, chains, draws):
@@ -126,6 +129,7 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         "numerator": fit.model.name,
         "denominator": null.name,
         "problems": (),
+        "factors": density.factors,
         "method": "Savage-Dickey",
         "diagnostics": dict(fit.diagnostics) | weights,
     }
@@ -167,6 +171,8 @@ def _log_terms(
         math.tau
     )
     terms = log_weights + log_null - log_joint(job, full, flat)
+    if measure_clamping(job.programs, null, slid).get("clamped"):
+        terms[:] = np.nan
     # Weight that falls beyond a wall of zero density would be lost without a trace.
     return np.where(np.isfinite(log_joint(job, full, mirrored)), terms, np.nan).reshape(
         draws.shape[:2]
@@ -184,6 +190,7 @@ def _ordinates(job: Job, fit: Fit, null: Model, names: list[str]) -> Ordinates |
         or sizes[index] != 1
         or not blocks[index].has_prior
         or fit.part.cells.density.sums_out
+        or fit.model.declared
     ):
         return None
 

@@ -1,13 +1,20 @@
 """Bring anchors to the draws that they want, and repair what can be repaired."""
 
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
-from jaxbf._checks import judge
+import numpy as np
+
+from jaxbf._checks import INCURABLE, judge, measure_clamping
 from jaxbf._estimate import bridging, starts, tempering
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate.anchor import Anchor, Tally, grouped
+from jaxbf._estimate.funnels import is_steep, non_centre
 from jaxbf._estimate.job import PILOT_DRAWS, Job
 from jaxbf._settings import Thermodynamic
+
+Remedy: TypeAlias = Literal["more draws", "warm-up", "smaller steps", "tempering", "none"]
+_DIVERGENCES = {"divergent", "relapse", "path_divergent"}
 
 
 def settle(job: Job, anchors: Sequence[Anchor]) -> None:
@@ -20,6 +27,10 @@ def settle(job: Job, anchors: Sequence[Anchor]) -> None:
         busy = [anchor for anchor in busy if anchor.num_draws]
         job.engine.each(lambda a: (tempering if a.tempered else bridging).assess(a), busy)
         for anchor in busy:
+            if witnesses := anchor.tally.witnesses:
+                draws = np.concatenate(witnesses, axis=1)
+                anchor.diagnostics |= measure_clamping(job.programs, anchor.chains.cell, draws)
+            anchor.problems = judge(anchor.diagnostics)
             _repair(job, anchor)
 
 
@@ -35,7 +46,7 @@ def _place(job: Job, group: list[Anchor]) -> list[Anchor]:
             anchor.tuned = anchor.chains.state is not None
         if anchor.chains.state is None and anchor.adopted is not None:
             sampling.resume(job, anchor.chains, anchor.adopted)
-        anchor.adopted = None if anchor.tempered else anchor.adopted
+        anchor.adopted = anchor.adopted if anchor.proven and not anchor.tempered else None
     starts.start(job, [anchor.chains for anchor in group])
     for anchor in group:
         if anchor.chains.state is None:
@@ -43,29 +54,48 @@ def _place(job: Job, group: list[Anchor]) -> list[Anchor]:
     return [anchor for anchor in group if not anchor.given_up]
 
 
-def _repair(job: Job, anchor: Anchor) -> None:
-    """Answer an anchor's problems with smaller steps, a new warm-up, tempering or more draws."""
+def _choose_remedy(job: Job, anchor: Anchor) -> Remedy:
+    """What to try next for an anchor that has problems."""
     codes = {problem.code for problem in anchor.problems}
-    anchor.given_up = "non_finite" in codes
-    if not codes or anchor.given_up:
-        return
-    diverged = bool(codes & {"divergent", "relapse", "path_divergent"})
+    diverged = bool(codes & _DIVERGENCES)
     apart = anchor.diagnostics["rhat"] > 1.2 and not anchor.tempered
     slow = "rhat" in codes and anchor.num_draws >= 16 * PILOT_DRAWS
+    if codes & INCURABLE:
+        return "none"
     if job.method is None and not anchor.tempered and (slow or (apart and anchor.num_repairs)):
         # Chains that stay apart are in different modes, which only tempering weighs rightly.
+        return "tempering"
+    if not anchor.can_grow:
+        return "none"
+    if diverged:
+        return "smaller steps" if anchor.num_repairs < sampling.MAX_REPAIRS else "none"
+    if not anchor.num_repairs:
+        # Slow chains in a funnel turn back before its neck, often without diverging.
+        proposal = anchor.tally.proposal
+        if "ess" in codes and proposal is not None and is_steep(proposal.bend):
+            return "smaller steps"
+        if apart:
+            return "warm-up"
+    return "none" if apart and anchor.num_draws >= 4 * PILOT_DRAWS else "more draws"
+
+
+def _repair(job: Job, anchor: Anchor) -> None:
+    """Plan a remedy for an anchor's problems, or give up."""
+    anchor.given_up = False
+    if not anchor.problems:
+        return
+    remedy = _choose_remedy(job, anchor)
+    if remedy in ("none", "more draws"):
+        anchor.given_up = remedy == "none" or not anchor.want(2 * anchor.num_draws)
+        return
+    non_centre(anchor.chains.cell.density)
+    anchor.num_repairs += 1
+    if remedy == "tempering":
         anchor.tempered, anchor.max_draws, anchor.num_repairs = True, Thermodynamic().max_draws, 0
-    elif not anchor.can_grow:
-        return
-    elif (
-        diverged or (apart and not anchor.num_repairs)
-    ) and anchor.num_repairs < sampling.MAX_REPAIRS:
-        if diverged:
-            anchor.chains.answer_divergences()
-            anchor.has_diverged = True
-        anchor.num_repairs += 1
-    else:
-        hopeless = diverged or (apart and anchor.num_draws >= 4 * PILOT_DRAWS)
-        anchor.given_up = hopeless or not anchor.want(2 * anchor.num_draws)
-        return
+    elif remedy == "smaller steps":
+        anchor.chains.take_smaller_steps()
+        anchor.has_diverged |= any(problem.code in _DIVERGENCES for problem in anchor.problems)
     anchor.tally, anchor.tuned, anchor.wanted = Tally(), False, 0
+    if anchor.path is not None and anchor.path.base is not None:
+        # A fitted base may be the cause, so it is fitted again.
+        anchor.path = None

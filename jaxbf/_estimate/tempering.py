@@ -10,11 +10,10 @@ import numpy as np
 from scipy.special import erfinv
 
 from jaxbf import core
-from jaxbf._checks import judge
 from jaxbf._engine import SEGMENT, blank_gaussian
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate.anchor import Anchor, grouped
-from jaxbf._estimate.funnels import Funnel
+from jaxbf._estimate.funnels import non_centre, watch_for_funnel
 from jaxbf._estimate.job import Job
 from jaxbf._settings import MAX_RUNGS, Thermodynamic
 from jaxbf.core._bend import identity_bend
@@ -71,6 +70,8 @@ def sample(job: Job, group: list[Anchor]) -> None:
                 top = path.base.bend.restore(path.base.normal.mean + path.base.normal.colour(top))[
                     0
                 ]
+            else:
+                anchor.tally.num_beyond += anchor.chains.cell.density.beyond_range(seen.bottom)
             anchor.record(top[:, None])
             anchor.spend(seen.integrand.size, seen.num_steps.sum())
             path.integrand.append(seen.integrand)
@@ -87,10 +88,12 @@ def _begin(job: Job, group: Sequence[Anchor]) -> None:
     if settings.path == "reference" or not density.has_prior:
         sampling.warm_up(job, chains)
         draws = sampling.advance(job, chains, job.pilot_segments * SEGMENT // 2)
+        for own in draws:
+            watch_for_funnel(density, own.position, own.gradient)
         bases = job.engine.each(_fit_reference if settings.path == "reference" else _cover, draws)
-    elif density.centred:
+    else:
         # However much the data say, the prior of a centred site is a funnel.
-        raise Funnel(density, density.centred)
+        non_centre(density)
 
     for anchor, base in zip(group, bases, strict=True):
         position, count = anchor.chains.state.position, settings.num_rungs
@@ -265,4 +268,3 @@ def assess(anchor: Anchor) -> None:
         "discretisation": float(result.discretisation),
         "path": curve,
     }
-    anchor.problems = judge(anchor.diagnostics)

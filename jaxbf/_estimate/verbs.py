@@ -9,10 +9,19 @@ import numpy as np
 from jaxbf._checks import warn_of
 from jaxbf._errors import ModelError, suggest
 from jaxbf._estimate.curves import divide_curves
-from jaxbf._estimate.job import open_job
-from jaxbf._estimate.sides import Side, Source, describe_method, estimate
+from jaxbf._estimate.job import Job, open_job
+from jaxbf._estimate.posing import pose
+from jaxbf._estimate.sides import Side, Source, describe_method, factors_of
+from jaxbf._estimate.solving import solve
 from jaxbf._settings import NUTS, Method
 from jaxbf.results import BayesFactor, Comparison, MarginalLikelihood, Sensitivity
+
+
+def estimate(job: Job, sources: Sequence[Source], names: Sequence[str] = ()) -> list[Side]:
+    """Check a question of one row, and answer it."""
+    sides = pose(job, sources, {}, names=names)
+    solve(job, sides)
+    return sides
 
 
 def marginal_likelihood(
@@ -53,6 +62,7 @@ def marginal_likelihood(
             observations=side.data(job),
             problems=tuple(problem.text for problem in side.problems.get(0, ())),
             method=side.method,
+            factors=factors_of([side]),
             seed=job.seed,
             diagnostics=side.summary(),
         )
@@ -83,9 +93,10 @@ def bayes_factor(
         Before any sampling, if a model is ill-posed or the two observe different data.
     """
     if isinstance(numerator, Sensitivity) or isinstance(denominator, Sensitivity):
-        return divide_curves(numerator, denominator)
-    with open_job(sampler, seed, progress, method, precision) as job:
-        result = BayesFactor(**ratio_of(estimate(job, [numerator, denominator])), seed=job.seed)
+        result = divide_curves(numerator, denominator)
+    else:
+        with open_job(sampler, seed, progress, method, precision) as job:
+            result = BayesFactor(**ratio_of(estimate(job, [numerator, denominator])), seed=job.seed)
     warn_of(result.problems)
     return result
 
@@ -100,6 +111,7 @@ def ratio_of(sides: Sequence[Side]) -> dict[str, Any]:
         "denominator": bottom.name,
         "problems": _problems(sides),
         "method": describe_method(sides),
+        "factors": factors_of(sides),
         "diagnostics": {"numerator": top.summary(), "denominator": bottom.summary()},
     }
 
@@ -140,11 +152,14 @@ def compare(
     weights = _read_prior(prior, list(models))
     with open_job(sampler, seed, progress, method, precision) as job:
         sides = estimate(job, list(models.values()), names=names)
+    log_ml = np.array([side.log_ml[0] for side in sides])
     result = Comparison(
         names=tuple(names),
         against=against,
         prior=weights,
-        log_ml=np.array([side.log_ml[0] for side in sides]),
+        log_ml=np.full_like(log_ml, np.nan) if sides[0].improper else log_ml,
+        log_bf=log_ml - log_ml[names.index(against)],
+        factors=factors_of(sides),
         log_ml_mcse=np.sqrt([side.variance[0] for side in sides]),
         sound=np.array([not side.problems for side in sides]),
         problems=_problems(sides),

@@ -74,6 +74,8 @@ class Part:
         For each grid key that changes the density, its value in each cell.
     static
         The values of the grid keys that could not be traced.
+    switchable
+        The sites that a flag among the arguments fixes or frees.
     """
 
     model: Model
@@ -82,6 +84,38 @@ class Part:
     cell_of_row: np.ndarray
     settings: dict[str, np.ndarray]
     static: dict[str, Any]
+    switchable: frozenset[str]
+
+    def model_at(self, cell: int) -> Model:
+        """The model with a cell's inputs."""
+        return self.model.with_inputs(**{key: own[cell] for key, own in self.settings.items()})
+
+    def for_model(self, model: Model, switchable: frozenset[str] = frozenset()) -> list["Part"]:
+        """A variant of the model, traced over the same rows."""
+        columns = {key: own[self.cell_of_row] for key, own in self.settings.items()}
+        return list(_split(model, columns, self.rows, self.static, lambda _: switchable))
+
+    def extremes(self) -> np.ndarray:
+        """The middle cell, and those at which each setting is least and greatest."""
+        sums = [own.reshape(len(own), -1).sum(axis=1) for own in self.settings.values()]
+        ends = [pick(each) for each in sums for pick in (np.argmin, np.argmax)]
+        return np.unique([self.cells.size // 2, *ends])
+
+    def only(self, cells: np.ndarray) -> "Part":
+        """These cells, as the rows of a table of their own."""
+        rows, settings = np.arange(len(cells)), {k: own[cells] for k, own in self.settings.items()}
+        return replace(
+            self, cells=self.cells.take(cells), rows=rows, cell_of_row=rows, settings=settings
+        )
+
+    def untraced(self, cell: int) -> Cells:
+        """A cell as the model has it when it is handed plain numbers and arrays."""
+        (density, args, _), _ = (
+            self.model_at(cell)
+            .untraced()
+            .traced(lambda call, args: trace_density(call, args, self.switchable))
+        )
+        return Cells(density, tuple(args))
 
     def at_values(self, read_fn: Callable[[dict], dict]) -> Cells:
         """A cell whose results are ``read_fn(sites)``, at the latent sites' values, end to end."""
@@ -178,7 +212,7 @@ def _split(
         # The value is unused, and should not colour the cell's digest either.
         args[slots[key]] = np.ones_like(args[slots[key]])
     cells = Cells(density, tuple(args), frozenset(slots[key] for key in active), len(distinct))
-    yield Part(model, cells, rows, cell_of_row, settings, static)
+    yield Part(first, cells, rows, cell_of_row, settings, static, switchable)
 
 
 def _switchable(model: Model, relatives: Sequence[Model], always: bool) -> frozenset[str]:

@@ -14,7 +14,9 @@ from jaxbf._model import sites
 from jaxbf._model.discrete import find_choices
 from jaxbf._model.distributions import Flat
 from jaxbf._model.graph import Graph, trace_graph
-from jaxbf._model.readout import SCALE, Block, Reader
+from jaxbf._model.propriety import is_doubtful
+from jaxbf._model.readout import DATA, SCALE, Block, Reader
+from jaxbf._model.rounding import safe_range
 from jaxbf._model.validity import Check, refuse_ill_posed
 
 JOINT = ("log_prior", "log_likelihood")
@@ -37,7 +39,7 @@ class Density:
     blocks: tuple[Block, ...]
     checks: tuple[Check, ...]
     index_limits: tuple[tuple[int, ...], ...]
-    factors: tuple[str, ...]
+    unit_sites: tuple[str, ...]
     sums_out: bool = False
     programs: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -47,7 +49,7 @@ class Density:
 
     @property
     def has_prior(self) -> bool:
-        """Whether the log prior is a normalised density, as it is except for a bare log density."""
+        """Whether the log prior is a normalised density, which it is unless a site is flat."""
         return all(block.has_prior for block in self.blocks)
 
     @functools.cached_property
@@ -56,6 +58,29 @@ class Density:
         scales = (name for name in self.graph.shapes if name.startswith(SCALE))
         return frozenset(
             n.removeprefix(SCALE) for n in scales if 0 in self.graph.inputs_reaching([n], {})
+        )
+
+    @functools.cached_property
+    def observed(self) -> tuple[str, ...]:
+        """The graph's results that hold data: those that do not move with the parameters."""
+        names = (name for name in self.graph.shapes if name.startswith(DATA))
+        return tuple(name for name in names if 0 not in self.graph.inputs_reaching([name], {}))
+
+    @functools.cached_property
+    def factors(self) -> tuple[str, ...]:
+        """The sites that count as likelihood without holding data that can be seen."""
+        moving = [n for n in self.graph.shapes if n.startswith(DATA) and n not in self.observed]
+        return (*self.unit_sites, *(name.removeprefix(DATA) for name in moving))
+
+    def beyond_range(self, draws: np.ndarray) -> np.ndarray:
+        """For each block, how many (..., dim) draws lie outside its safe range."""
+        flat = draws.reshape(-1, self.dim)
+        return np.array(
+            [
+                np.sum(np.any((own < low) | (own > high), axis=1)) if high < np.inf else 0
+                for block in self.blocks
+                for own, (low, high) in [(flat[:, block.start : block.stop], block.safe_range)]
+            ]
         )
 
     @functools.cached_property
@@ -141,7 +166,7 @@ def trace_density(
         jax.tree.structure(graph.shapes),
         blocks,
         density.checks,
-        density.factors,
+        density.unit_sites,
     )
     density = _densities[key] = _densities.pop(key, density)
     if len(_densities) > _MAX_DENSITIES:
@@ -165,7 +190,9 @@ def _lay_out(
                     start,
                     sites.transform_of(site).inverse_shape(shape),
                     shape,
-                    not isinstance(site["fn"], Flat),
+                    not (isinstance(site["fn"], Flat) or sites.is_flat(site)),
+                    is_doubtful(site) and not sites.is_flat(site),
+                    safe_range(site),
                 )
             )
     return tuple(blocks)

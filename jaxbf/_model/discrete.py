@@ -95,9 +95,10 @@ def sum_over_list(
     results["log_likelihood"] = logsumexp(log_joint) - results["log_prior"]
     # A fit draws the joint value given the position, whose own bits seed the draw.
     drawn = jax.random.categorical(key_from(position), log_joint)
-    results["values"] = jax.tree.map(
-        lambda x: jnp.take(x, drawn, axis=0, mode="clip"), stacked["values"]
-    )
+    for name, row in (("values", drawn), ("clamped", jnp.argmax(log_joint))):
+        results[name] = jax.tree.map(
+            lambda x, row=row: jnp.take(x, row, axis=0, mode="clip"), stacked[name]
+        )
     for at, (check, values, valid) in enumerate(
         zip(checks, stacked["checked"], stacked["valid"], strict=True)
     ):
@@ -118,7 +119,7 @@ def sum_over_plates(
     def latent_fn(site: sites.Site) -> Any:
         if (own := coordinates.get(site["name"])) is None:
             return None
-        value = sites.constrain(site, own, None)
+        value, site["fn"] = sites.constrain(site, own, None), sites.prior_of(site)
         if not sites.per_entry(site["fn"].support).event_dim and jnp.size(value) > own.size:
             raise ModelError(
                 f"The support of {site['name']!r} depends on a discrete site with too many values "

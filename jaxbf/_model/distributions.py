@@ -66,12 +66,14 @@ class Restricted(dist.Distribution):
     low: Any
     high: Any
 
-    def __init__(self, base_dist: Any, low: Any, high: Any) -> None:
+    def __init__(self, base_dist: Any, low: Any, high: Any, validate_args: bool = True) -> None:
         if isinstance(base_dist, Restricted):
             low, high = _tighter(max, low, base_dist.low), _tighter(min, high, base_dist.high)
             base_dist = base_dist.base_dist
         self.base_dist, self.low, self.high = base_dist, low, high
-        super().__init__(batch_shape=base_dist.batch_shape, validate_args=False)
+        shapes = [jnp.shape(bound) for bound in (low, high) if bound is not None]
+        super().__init__(jnp.broadcast_shapes(base_dist.batch_shape, *shapes))
+        self._validate_args = validate_args
 
     def _bounds(self) -> tuple[Any, Any]:
         support = self.base_dist.support
@@ -84,7 +86,9 @@ class Restricted(dist.Distribution):
     def support(self) -> Any:
         low, high = self._bounds()
         if low is None or high is None:
-            return constraints.less_than(high) if low is None else constraints.greater_than(low)
+            return (
+                constraints.less_than_eq(high) if low is None else constraints.greater_than_eq(low)
+            )
         return constraints.interval(low, high)
 
     @property
@@ -123,7 +127,8 @@ class Restricted(dist.Distribution):
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         mass = self.mass
-        return jnp.where(mass > 0, self.base_dist.log_prob(value) - jnp.log(mass), -jnp.inf)
+        possible = (mass > 0) & (self.support(value) if self._validate_args else True)
+        return jnp.where(possible, self.base_dist.log_prob(value) - jnp.log(mass), -jnp.inf)
 
 
 class Correlation(dist.Distribution):

@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxbf._errors import ModelError
+from jaxbf._model.widening import has_narrow, widen
 
 _DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 _LAPACK = ("cholesky", "triangular_solve", "custom_linear_solve", "lu", "qr", "eigh", "eig", "svd")
@@ -145,6 +146,8 @@ def trace_graph(
                 "The model closes over a NumPy array of which JAX still holds a 32-bit copy. "
                 "Pass the array to the model as an argument instead."
             )
+    if has_narrow(closed.jaxpr.eqns):
+        closed = widen(closed)
     return Graph(closed, shapes), [np.array(constant) for constant in closed.consts]
 
 

@@ -107,16 +107,18 @@ def with_best_roles(
     Roles depend on values and not on types, so 1 and 1.0 end up alike. If the model fails
     however its inputs are passed, the error is the one that it raises on them as given.
     """
-    kinds = [leaf.shape if is_number(leaf) else _kind(leaf) for leaf in leaves]
+    # An infinite scalar is an open bound, which changes the support.
+    traceable = [is_number(leaf) and not (leaf.ndim == 0 and np.isinf(leaf)) for leaf in leaves]
+    kinds = [x.shape if free else _kind(x) for x, free in zip(leaves, traceable, strict=True)]
     key = (identity, tuple(kinds), tuple(whole))
 
     def plan(whole_array: Role, whole_scalar: Role, other: Role) -> tuple[Role, ...]:
-        def role(leaf: Any, is_integer: bool) -> Role:
-            if not is_number(leaf):
+        def role(leaf: Any, is_integer: bool, is_traceable: bool) -> Role:
+            if not is_traceable:
                 return Role.AS_GIVEN
             return (whole_array if leaf.ndim else whole_scalar) if is_integer else other
 
-        return tuple(map(role, leaves, whole))
+        return tuple(map(role, leaves, whole, traceable))
 
     starts = [
         plan(Role.FLOAT, Role.FLOAT, Role.FLOAT),
@@ -145,8 +147,8 @@ def with_best_roles(
             break
     else:
         raise failures[starts[-1]]
-    for position, leaf in enumerate(leaves):
-        for better in list(Role)[: roles[position] if is_number(leaf) else 0]:
+    for position, is_traceable in enumerate(traceable):
+        for better in list(Role)[: roles[position] if is_traceable else 0]:
             trial = (*roles[:position], better, *roles[position + 1 :])
             possible = whole[position] or better in (Role.FLOAT, Role.STATIC_FLOAT)
             if possible and (improved := succeed(trial)):

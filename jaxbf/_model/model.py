@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.primitives import Messenger
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._model import inputs as inputs_module
 from jaxbf._model.density import Call, find_sites
 from jaxbf._model.distributions import Flat
 from jaxbf._model.inputs import Role, is_number, tidy
+from jaxbf._model.lineage import ancestors, trace_parents
 from jaxbf._model.sites import Run
-from jaxbf._model.validity import require_sites
+from jaxbf._model.validity import require_declarable, require_sites
 
 Result = TypeVar("Result")
 
@@ -44,6 +46,9 @@ class Model:
         if not callable(fn):
             raise ModelError(f"Model takes a NumPyro model function first, but got {fn!r}.")
         self.fn = fn
+        # A handler that is used as a decorator hides the function's name and arguments.
+        while isinstance(fn, Messenger) and fn.fn is not None:
+            fn = fn.fn
         self._signature = inspect.signature(fn)
         self._name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
         self._notes: tuple[str, ...] = ()
@@ -51,6 +56,11 @@ class Model:
         self._bounds: frozenset[str] = frozenset()
         self._fixed: dict[str, np.ndarray] = {}
         self._non_centred: frozenset[str] = frozenset()
+        self._declared: frozenset[str] = frozenset()
+        self._improper: frozenset[str] = frozenset()
+        self._reshaped: frozenset[str] = frozenset()
+        self._dropped: frozenset[str] = frozenset()
+        self._traces_inputs = True
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -175,11 +185,61 @@ class Model:
             notes, _restricted=restricted, _inputs=self._inputs | added, _bounds=bounds
         )
 
+    def as_prior(self, *factors: str) -> Self:
+        """The model with these factors, or observed sites, counted as part of its prior.
+
+        The prior is renormalised: its mass is estimated too, and its error joins the result's.
+        """
+        self._require_declarable(factors, ())
+        return self._derive([], _declared=self._declared | set(factors))
+
+    def allow_improper(self, *sites: str) -> Self:
+        """The model with improper priors allowed on these nuisance sites.
+
+        Their arbitrary constant cancels only against a model with the same prior on the same
+        sites, so results give the ratio and no marginal likelihood.
+        """
+        self._require_declarable((), sites)
+        return self._derive([], _improper=self._improper | set(sites))
+
+    def _require_declarable(self, factors: Sequence[str], flat: Sequence[str]) -> None:
+        if not all(isinstance(name, str) for name in (*factors, *flat)):
+            raise ModelError(f"Give each site's name as an argument, not {(*factors, *flat)!r}.")
+        with jax.enable_x64(True):
+            self.read_sites(lambda found, _: require_declarable(found, factors, flat))
+
     def _derive(self, notes: Sequence[str], **fields: Any) -> Self:
         derived = self._replace(_notes=(*self._notes, *notes), **fields)
         with jax.enable_x64(True):
             derived.read_sites(lambda found, run: require_sites(run, found))
+            if derived._declared:
+                parents = derived.parents()
+                derived._reshaped = ancestors(parents, derived._declared)
+                # A factor of fixed sites alone is their prior term, and goes with it.
+                derived._dropped = frozenset(n for n in derived._declared if not parents[n])
         return derived
+
+    @property
+    def declared(self) -> frozenset[str]:
+        """Internal: the factors of the prior that bear on a free site."""
+        return self._declared - self._dropped
+
+    @property
+    def improper(self) -> frozenset[str]:
+        """Internal: the free sites whose improper prior is allowed."""
+        return self._improper.difference(self._fixed)
+
+    def parents(self) -> dict[str, frozenset[str]]:
+        """Internal: for each sample site, the free sites that its density reads."""
+        return self.traced(trace_parents, purpose="parents")[0]
+
+    def keeping(self, sites: Iterable[str]) -> Self:
+        """Internal: the product of these sites' densities alone."""
+        return self._replace(_dropped=frozenset(self.parents()) - set(sites))
+
+    def untraced(self) -> Self:
+        """Internal: the same model, which is handed its inputs as plain numbers and arrays."""
+        return self._replace(_traces_inputs=False)
 
     def non_centring(self, sites: Iterable[str]) -> Self:
         """Internal: the same model, with these sites sampled as offsets in units of their scale."""
@@ -217,20 +277,31 @@ class Model:
                     name: tuple(arguments.get(bound, bound) for bound in interval)
                     for name, interval in self._restricted.items()
                 }
-                return Run(lambda: self._call(arguments), fixed, self._non_centred, restricted)
+                roles = self._declared, self._improper | self._reshaped, self._dropped
+                return Run(
+                    lambda: self._call(arguments), fixed, self._non_centred, restricted, *roles
+                )
 
             result = trace_fn(call, [values[position] for position in traced])
             return result, {names[position]: slot for slot, position in enumerate(traced)}
 
         identity = (getattr(self.fn, "__code__", id(self.fn)), tuple(names), purpose)
         try:
+            if not self._traces_inputs:
+                return attempt((Role.AS_GIVEN,) * len(leaves))
             return inputs_module.with_best_roles(attempt, leaves, whole, identity)
         except ModelError:
             raise
         except Exception as error:
+            hint = ""
+            if "float32" in str(error) and "float64" in str(error):
+                hint = (
+                    " jaxbf computes in float64, and the model holds a float32 array: make that "
+                    "array inside the model, pass it as an input, or cast it with .astype(float)."
+                )
             raise ModelError(
                 f"{Model.__repr__(self)} cannot be run on these inputs. {type(error).__name__}: "
-                f"{error}"
+                f"{error}{hint}"
             ) from error
 
     def _call(self, values: dict[str, Any]) -> Any:

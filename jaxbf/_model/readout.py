@@ -8,19 +8,33 @@ import jax
 import jax.numpy as jnp
 
 from jaxbf._model import discrete, sites
+from jaxbf._model.propriety import flat_checks
+from jaxbf._model.rounding import is_clamped
 from jaxbf._model.validity import Check, value_checks
 
-SCALE = "scale of "
+SCALE, DATA = "scale of ", "data of "
 
 
 class Block(NamedTuple):
-    """Where a latent site sits in the flat vector, and its shapes there and in the model."""
+    """Where a latent site sits in the flat vector, and its shapes there and in the model.
+
+    Attributes
+    ----------
+    has_prior
+        Whether the site has a density of its own.
+    is_doubtful
+        Whether that density has yet to be shown to integrate to 1.
+    safe_range
+        The coordinates between which rounding leaves the density alone.
+    """
 
     name: str
     start: int
     shape: tuple[int, ...]
     constrained_shape: tuple[int, ...]
     has_prior: bool
+    is_doubtful: bool
+    safe_range: tuple[float, float]
 
     @property
     def stop(self) -> int:
@@ -65,6 +79,7 @@ class Reader:
             results["values"] = {
                 block.name: results["values"][block.name] for block in self._blocks
             }
+            results["clamped"] = {}
             # What fails for one value of the discrete sites may be fine for the others.
             results["valid"] = [
                 valid | check.is_symptom
@@ -96,7 +111,7 @@ def _evaluate(
     coordinates = cut(blocks, position)
     discretes: set[str] = set()
 
-    def latent_fn(site: sites.Site) -> Any:
+    def latent_fn(site: sites.Site, coordinates: Mapping[str, Any] = coordinates) -> Any:
         if site["name"] not in coordinates:
             discretes.add(site["name"])
             if site["name"] not in chosen:
@@ -107,9 +122,19 @@ def _evaluate(
             )
         return sites.constrain(site, coordinates[site["name"]], switches.get(site["name"]))
 
+    def shifted_fn(padded: sites.Site) -> dict[str, sites.Site]:
+        hidden, own = ~sites.observed_mask(padded), coordinates[padded["name"]]
+        hidden = hidden.any(axis=tuple(range(-padded["fn"].support.event_dim, 0)))
+        moved = own + hidden.reshape(hidden.shape + (1,) * (own.ndim - hidden.ndim))
+        return sites.run_model(run, lambda s: latent_fn(s, coordinates | {padded["name"]: moved}))
+
     trace = sites.run_model(run, latent_fn)
     latents = [trace[block.name] for block in blocks]
-    observed = [s for s in trace.values() if s["type"] == "sample" and s["is_observed"]]
+    observed = [
+        site
+        for name, site in trace.items()
+        if site["type"] == "sample" and site["is_observed"] and name not in run.dropped
+    ]
     log_priors = [
         sites.log_prior_of(site, coordinates[site["name"]], switches.get(site["name"]))
         for site in latents
@@ -125,7 +150,7 @@ def _evaluate(
         sites.log_jacobian_of(s, coordinates[s["name"]], s["value"]) for s in latents if summed
     ]
 
-    checks, verdicts = [], []
+    found = list(flat_checks(latents, trace, run, shifted_fn))
     for site, total in zip(
         [*latents, *summed, *observed], [*log_priors, *log_likelihoods], strict=True
     ):
@@ -134,23 +159,35 @@ def _evaluate(
             "among the inputs, and for data that the model makes impossible."
         )
         finite = (Check(site["name"], message, (), is_symptom=True), total, jnp.isfinite(total))
-        for check, value, valid in [*value_checks(site), finite]:
-            if site["name"] in switches:
-                valid |= switches[site["name"]].on
-            checks.append(check)
-            verdicts.append((jnp.broadcast_to(value, valid.shape), valid))
+        found += [*value_checks(site), finite]
+    checks, verdicts, undefined = [], [], dict[str, Any]()
+    for check, value, valid in found:
+        if check.site in switches:
+            valid |= switches[check.site].on
+        checks.append(check)
+        verdicts.append((jnp.broadcast_to(value, valid.shape), valid))
+        if check.is_prior:
+            # A zero or an infinity is overflow, which is no fault of the prior's.
+            breach = jnp.any(~valid & jnp.isfinite(value) & (value != 0))
+            undefined[check.site] = breach | undefined.get(check.site, False)
+    log_prior = sum(log_priors, jnp.zeros(()))
+    if run.dropped:
+        log_prior = jnp.where(jnp.any(jnp.array([*undefined.values()])), -jnp.inf, log_prior)
 
     results = {
-        "log_prior": sum(log_priors, jnp.zeros(())),
+        "log_prior": log_prior,
+        "undefined": undefined,
+        "clamped": {
+            site["name"]: jnp.any(floor & sites.observed_mask(site))
+            for site in observed
+            if (floor := is_clamped(site)) is not None
+        },
         "log_likelihood": sum(log_likelihoods, jnp.zeros(())),
         "log_jacobian": sum(log_jacobians, jnp.zeros(())),
         "centre": join([centre for centre, _ in ranges]),
         "spread": join([spread for _, spread in ranges]),
         "checked": [value for value, _ in verdicts],
         "valid": [valid for _, valid in verdicts],
-        "data": [
-            join(column) for column in zip(([], []), *map(sites.data_of, observed), strict=True)
-        ],
         "values": {
             name: jax.tree.map(jnp.asarray, site["value"])
             for name, site in trace.items()
@@ -160,6 +197,8 @@ def _evaluate(
     for site in latents:
         if site["name"] not in run.non_centred and (scale := sites.scale_of(site)) is not None:
             results[SCALE + site["name"]] = jnp.asarray(scale)
+    observed = [site for site in observed if site["name"] not in run.declared]
+    results |= {DATA + s["name"]: sites.data_of(s) for s in observed if not sites.is_factor(s)}
     return results, checks, [site["name"] for site in observed if sites.is_factor(site)]
 
 

@@ -28,13 +28,34 @@ _EXACT_SUPPORT = (
 )
 
 
+_WRAPPERS = dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution
+_TRUNCATED = (
+    dist.LeftTruncatedDistribution,
+    dist.RightTruncatedDistribution,
+    dist.TwoSidedTruncatedDistribution,
+)
+
+
 class Run(NamedTuple):
-    """A model that is ready to call, and how to treat its sites."""
+    """A model that is ready to call, and how to treat its sites.
+
+    Attributes
+    ----------
+    declared
+        Observed sites and factors that belong to the prior.
+    flat
+        Latent sites whose prior may be improper.
+    dropped
+        Sites whose density is left out. Latent ones stand still at a typical value.
+    """
 
     call: Callable[[], Any]
     fixed: Mapping[str, Any]
     non_centred: frozenset[str]
     restricted: Mapping[str, tuple[Any, Any]]
+    declared: frozenset[str]
+    flat: frozenset[str]
+    dropped: frozenset[str]
 
 
 class Switch(NamedTuple):
@@ -57,10 +78,28 @@ def is_factor(site: Site) -> bool:
     return any(isinstance(layer, dist.Unit) for layer in layers(site["fn"]))
 
 
+def _masks(site: Site) -> list[Any]:
+    return [x._mask for x in layers(site["fn"]) if isinstance(x, dist.MaskedDistribution)]
+
+
+def is_flat(site: Site) -> bool:
+    """Whether a latent site has no density of its own."""
+    return any(mask is False for mask in _masks(site)) or any(
+        isinstance(layer, dist.ImproperUniform) for layer in layers(site["fn"])
+    )
+
+
+def is_padded(site: Site) -> bool:
+    """Whether a latent site is masked entry by entry."""
+    return not is_flat(site) and any(mask is not True for mask in _masks(site))
+
+
 def can_switch(site: Site) -> bool:
     """Whether a `Switch` can fix a site: a continuous latent one, outside ``scan``."""
     return (
-        is_latent(site) and not site["fn"].support.is_discrete and "_control_flow_done" not in site
+        is_latent(site)
+        and not (site["fn"].support.is_discrete or is_flat(site) or is_padded(site))
+        and "_control_flow_done" not in site
     )
 
 
@@ -77,9 +116,41 @@ def layers(fn: Any) -> Iterator[Any]:
 
 def innermost(fn: Any) -> Any:
     """A distribution without the wrappers that only reshape or mask it."""
-    while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
+    while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
+
+
+def _rewrap(fn: Any, core: Any, keep_masks: bool = True) -> Any:
+    """Another distribution inside the same wrappers."""
+    if not isinstance(fn, _WRAPPERS):
+        return core
+    inner = _rewrap(fn.base_dist, core, keep_masks)
+    if isinstance(fn, dist.MaskedDistribution) and not keep_masks:
+        return inner
+    fn = copy.copy(fn)
+    fn.base_dist = inner
+    return fn
+
+
+def prior_of(site: Site) -> Any:
+    """A latent site's prior. Padding that nothing uses is unmasked, and so integrates to 1."""
+    fn = site["fn"]
+    return _rewrap(fn, innermost(fn), keep_masks=False) if is_padded(site) else fn
+
+
+def _retruncate(fn: Any) -> Any:
+    """NumPyro's truncated distributions as `Restricted`, whose constant holds in both tails."""
+    cut = innermost(fn)
+    if type(cut) not in _TRUNCATED or not isinstance(cut.base_dist, LOCATION_SCALE):
+        return fn
+    low, high = (
+        None if isinstance(bound, float) and math.isinf(bound) else bound
+        for bound in (getattr(cut, "low", None), getattr(cut, "high", None))
+    )
+    if low is None and high is None:
+        return _rewrap(fn, cut.base_dist)
+    return _rewrap(fn, Restricted(cut.base_dist, low, high))
 
 
 def shape_of(site: Site) -> tuple[int, ...]:
@@ -136,7 +207,14 @@ def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False)
         if name in fixed and site["type"] in ("deterministic", "param"):
             current = site["args"][0] if site["type"] == "param" else site["value"]
             return fit_shape(name, fixed[name], jnp.shape(current))
-        if not is_latent(site) or site["value"] is not None:
+        if site["type"] != "sample":
+            return None
+        site["fn"] = _retruncate(site["fn"])
+        if name in run.dropped and name not in fixed:
+            value = _typical_value(site) if site["value"] is None else None
+            site["fn"] = site["fn"].mask(False)
+            return value
+        if site["is_observed"] or site["value"] is not None:
             return None
         if name in fixed:
             site["fn"] = site["fn"].mask(not hide_fixed)
@@ -148,6 +226,15 @@ def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False)
         return latent_fn(site)
 
     return _NoRandomness(handlers.substitute(run.call, substitute_fn=value_of))
+
+
+def _typical_value(site: Site) -> Any:
+    if site["fn"].support.is_discrete:
+        return lowest_value(site)
+    transform = transform_of(site)
+    centre, _ = typical_range(site, transform.inverse_shape(shape_of(site)))
+    # Off the centre, where a scale of 1 would hide a missing log of it.
+    return transform(jnp.where(jnp.isfinite(centre), centre, 0) + 0.3)
 
 
 def _constant(site: Site, given: Any) -> Any:
@@ -166,8 +253,11 @@ def _constant(site: Site, given: Any) -> Any:
 
 def _restrict(site: Site, low: Any, high: Any) -> Any:
     fn, base = site["fn"], innermost(site["fn"])
-    if isinstance(base, dist.ImproperUniform):
-        return fn
+    if is_flat(site):
+        raise ModelError(
+            f"The site {site['name']!r} has an improper prior, which cannot be restricted and "
+            "renormalised. Give it a proper prior, such as Normal."
+        )
     if (
         base.event_dim
         or base.support.is_discrete
@@ -237,16 +327,25 @@ def log_jacobian_of(site: Site, unconstrained: Any, value: Any) -> Any:
 
 def log_prior_of(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
     """A latent site's log prior density over its unconstrained coordinates."""
-    transform, fn = transform_of(site), site["fn"]
+    transform, fn = transform_of(site), prior_of(site)
     value = site["value"] if switch is None else transform(unconstrained)
-    if site["name"].endswith("_unobserved"):
-        # obs_mask pads the site with entries that nothing uses. Unmasked, they integrate to 1.
-        fn = next((x.base_dist for x in layers(fn) if isinstance(x, dist.MaskedDistribution)), fn)
-    log_prior = jnp.sum(_trusting(fn).log_prob(value)) + log_jacobian_of(site, unconstrained, value)
+    if site["infer"].get("non_centred") and scale_of(site) is not None and not is_flat(site):
+        # Beside a large location, a small scale would round the coordinates out of the value.
+        log_prior = jnp.sum(_standardised(innermost(fn)).log_prob(unconstrained))
+    else:
+        log_prior = jnp.sum(_trusting(fn).log_prob(value))
+        log_prior += log_jacobian_of(site, unconstrained, value)
     if switch is None:
         return log_prior
     idle = -0.5 * jnp.sum(unconstrained**2 + math.log(math.tau))
     return jax.lax.select_n(switch.on, log_prior, idle)
+
+
+def _standardised(fn: Any) -> Any:
+    if isinstance(fn, dist.MultivariateNormal):
+        return dist.Normal(validate_args=False)
+    shape = [fn.df] if isinstance(fn, dist.StudentT) else []
+    return type(fn)(*shape, 0.0, 1.0, validate_args=False)
 
 
 def _trusting(fn: Any) -> Any:
@@ -259,7 +358,7 @@ def _trusting(fn: Any) -> Any:
         fn = copy.copy(fn)
         fn.base_dist, fn._validate_args = _trusting(fn.base_dist), False
     elif type(fn) is Restricted:
-        fn = Restricted(_trusting(fn.base_dist), fn.low, fn.high)
+        fn = Restricted(_trusting(fn.base_dist), fn.low, fn.high, validate_args=False)
     elif type(fn) in _EXACT_SUPPORT:
         fn = copy.copy(fn)
         fn._validate_args = False
@@ -275,7 +374,7 @@ def log_likelihood_of(site: Site) -> Any:
 
 
 def observed_mask(site: Site) -> Any:
-    """Which events of an observed site count."""
+    """Which entries of a site's value count."""
     mask: Any = True
     for layer in layers(site["fn"]):
         if isinstance(layer, dist.MaskedDistribution):
@@ -284,17 +383,18 @@ def observed_mask(site: Site) -> Any:
     return jnp.broadcast_to(mask, jnp.broadcast_shapes(jnp.shape(mask), jnp.shape(site["value"])))
 
 
-def data_of(site: Site) -> tuple[Any, Any]:
-    """An observed site's values, and the trials that they count out of. Masked ones are NaN."""
+def data_of(site: Site) -> tuple[Any, Any, Any]:
+    """An observed site's values, how often each counts, and their trials. Masked ones are NaN."""
     if is_factor(site):
-        return [], []
-    mask = observed_mask(site)
+        return (jnp.zeros(0),) * 3
+    mask, scale = observed_mask(site), jnp.asarray(1 if site["scale"] is None else site["scale"])
     values = jnp.where(mask, jnp.asarray(site["value"], float), jnp.nan)
+    weights = jnp.broadcast_to(scale.reshape(scale.shape + (1,) * site["fn"].event_dim), mask.shape)
     if not isinstance(
         fn := innermost(site["fn"]), dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial
     ):
-        return values, []
-    return values, jnp.where(mask, fn.total_count, jnp.nan)
+        return values, weights, jnp.full(mask.shape, jnp.nan)
+    return values, weights, jnp.where(mask, fn.total_count, jnp.nan)
 
 
 def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """What makes a model ill-posed: refusals from its structure, and checks on its values."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,21 +16,33 @@ from jaxbf._model.sites import (
     Site,
     innermost,
     is_factor,
+    is_flat,
     is_latent,
     layers,
     observed_mask,
     per_entry,
 )
 
+IMPROPER_REMEDY = (
+    "Give it a proper prior, such as Normal or Uniform. If a factor is its prior, name that factor "
+    "in .as_prior; if it is a nuisance that both models share, name it in .allow_improper."
+)
+
 
 class Check(NamedTuple):
-    """A condition on values. Its message, for failure, may hold ``{value}`` and ``{where}``."""
+    """A condition on values. Its message, for failure, may hold ``{value}`` and ``{where}``.
+
+    ``is_prior`` marks a scalar argument of a prior: where it fails, the prior has lost mass. Most
+    checks need only pass at some point, and one that ``is_strict`` must pass nearly everywhere.
+    """
 
     site: str
     message: str
     shape: tuple[int, ...]
     is_symptom: bool = False
     is_argument: bool = False
+    is_prior: bool = False
+    is_strict: bool = False
 
 
 def require_sites(run: Run, sites: Mapping[str, Site]) -> None:
@@ -55,20 +67,37 @@ def require_sites(run: Run, sites: Mapping[str, Site]) -> None:
                 )
 
 
+def require_declarable(
+    sites: Mapping[str, Site], factors: Iterable[str], flat: Iterable[str]
+) -> None:
+    """Refuse to declare what is not a factor as prior, or what is not flat as improper."""
+    samples = {name: site for name, site in sites.items() if site["type"] == "sample"}
+    observed = [name for name, site in samples.items() if site["is_observed"]]
+    improper = [name for name, site in samples.items() if name not in observed and is_flat(site)]
+    for verb, names, known, what in (
+        ("as_prior", factors, observed, "a factor or an observed site"),
+        ("allow_improper", flat, improper, "a parameter with an improper prior"),
+    ):
+        for name in names:
+            if name not in known:
+                raise ModelError(f"{verb}({name!r}): that is not {what}. {suggest(name, known)}")
+
+
 def refuse_ill_posed(sites: Mapping[str, Site], run: Run) -> None:
     """Raise if the model's structure leaves its marginal likelihood undefined."""
     require_sites(run, sites)
     for name, site in sites.items():
-        if name not in run.fixed and (reason := _objection(name, site)):
+        if name not in {*run.fixed, *run.dropped} and (reason := _objection(name, site, run)):
             raise ModelError(f"The site {name!r} {reason}")
-    if not any(site["type"] == "sample" and site["is_observed"] for site in sites.values()):
+    observed = {n for n, site in sites.items() if site["type"] == "sample" and site["is_observed"]}
+    if not (observed - run.declared or run.dropped):
         raise ModelError(
             "The model observes nothing, so it has no likelihood. Pass the data that its obs= "
             f"arguments need. Its sites are: {', '.join(map(repr, sites)) or 'none'}."
         )
 
 
-def _objection(name: str, site: Site) -> str | None:
+def _objection(name: str, site: Site, run: Run) -> str | None:
     if site["type"] in ("param", "mutable") and not name.endswith("_centered"):
         return (
             f"is a numpyro.{site['type']}, which has no prior. Give it one with numpyro.sample, "
@@ -78,19 +107,27 @@ def _objection(name: str, site: Site) -> str | None:
         return None
     if site["is_observed"]:
         return _data_objection(site)
-    return _prior_objection(site) if site["free"] else None
+    return _prior_objection(site, run) if site["free"] else None
 
 
-def _prior_objection(site: Site) -> str | None:
+def _prior_objection(site: Site, run: Run) -> str | None:
     parts = list(layers(site["fn"]))
-    if any(isinstance(part, dist.ImproperUniform) for part in parts):
+    if site["name"] not in run.flat and any(isinstance(x, dist.ImproperUniform) for x in parts):
+        if site["name"].endswith("_unwrapped"):
+            return (
+                "comes from CircularReparam, which repeats the density over the whole line and so "
+                "is improper. Use the circular distribution without a reparameteriser."
+            )
         return (
             "has an improper prior (ImproperUniform), which makes the marginal likelihood "
-            "arbitrary. Give it a proper prior, such as Normal or Uniform."
+            f"arbitrary. {IMPROPER_REMEDY}"
         )
-    masked = [part for part in parts if isinstance(part, dist.MaskedDistribution)]
-    if any(part._mask is not True for part in masked) and not site["name"].endswith("_unobserved"):
-        return "has a masked prior, which is flat and so improper. Remove the mask from it."
+    masks = [part._mask for part in parts if isinstance(part, dist.MaskedDistribution)]
+    if site["fn"].support.is_discrete and any(mask is not True for mask in masks):
+        return (
+            "is discrete and masked, as by obs_mask. Hide missing counts with .mask() on the "
+            "observed site instead, which integrates them out."
+        )
     if site["scale"] is not None and not (
         isinstance(site["scale"], int | float) and site["scale"] == 1
     ):
@@ -102,6 +139,11 @@ def _prior_objection(site: Site) -> str | None:
             "has a point mass in its prior. Use numpyro.deterministic for a constant, and "
             "compare two models for a spike and a slab."
         )
+    steps = [
+        s for part in parts if type(part) is dist.TransformedDistribution for s in part.transforms
+    ]
+    if any(isinstance(step, dist.transforms.AbsTransform) for step in steps):
+        return "has an AbsTransform, which is not one-to-one. Use FoldedDistribution."
     support = per_entry(site["fn"].support)
     finite = isinstance(support, type(constraints.boolean) | constraints.integer_interval)
     if support.is_discrete and not finite:
@@ -136,51 +178,83 @@ def _data_objection(site: Site) -> str | None:
 
 def value_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
     """Each check of a sample site, with the values checked and whether each passes."""
-    name = site["name"]
     if site["is_observed"] and not is_factor(site):
-        value, support = jnp.asarray(site["value"], float), site["fn"].support
-        hidden = ~observed_mask(site)
-        message = "its data hold {value}{where}. Drop or mask the rows that are missing."
-        yield Check(name, message, hidden.shape), value, jnp.isfinite(value) | hidden
-        if not constraints.is_dependent(support):
-            inside = _per_entry(support, value) | hidden
-            family = (
-                type(innermost(site["fn"])).__name__.removesuffix("Probs").removesuffix("Logits")
-            )
-            message = (
-                f"its data hold {{value}}{{where}}, which is outside the support of {family}. "
-                "Correct the data, or choose a distribution that allows them."
-            )
-            yield Check(name, message, inside.shape), value, inside
+        yield from _data_checks(site)
     for layer in layers(site["fn"]):
         if isinstance(layer, dist.MaskedDistribution) and site["is_observed"]:
             # Arguments under a mask may be anything.
             break
-        if isinstance(layer, Restricted):
-            message = "the prior has next to no mass where it is restricted to. Widen the interval."
-            mass = jnp.asarray(layer.mass)
-            yield Check(name, message, mass.shape, is_argument=True), mass, mass > 0
-        if isinstance(layer, dist.Unit):
+        if not isinstance(layer, dist.Unit):
+            yield from _argument_checks(site, layer)
+
+
+def _data_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
+    name, fn = site["name"], innermost(site["fn"])
+    value, hidden = jnp.asarray(site["value"], float), ~observed_mask(site)
+    if isinstance(fn, dist.IntervalCensoredDistribution):
+        left, right = fn.left_censored, fn.right_censored
+        hidden |= jnp.stack([left & ~right, right & ~left], axis=-1)
+        low, high = value[..., 0], value[..., 1]
+        apart = (low == high) | ((low < high) & ~jnp.isclose(low, high)) | hidden.any(axis=-1)
+        message = (
+            "the interval from {value}{where} is reversed, or so narrow that NumPyro takes it for "
+            "an exact value. Correct it, or subtract a constant from the data."
+        )
+        yield Check(name, message, apart.shape), low, apart
+    message = "its data hold {value}{where}. Drop or mask the rows that are missing."
+    yield Check(name, message, hidden.shape), value, jnp.isfinite(value) | hidden
+    if not constraints.is_dependent(support := site["fn"].support):
+        inside = _per_entry(support, value) | hidden
+        message = (
+            f"its data hold {{value}}{{where}}, which is outside the support of {_family(fn)}. "
+            "Correct the data, or choose a distribution that allows them."
+        )
+        yield Check(name, message, inside.shape), value, inside
+    if site["scale"] is not None:
+        weights = jnp.asarray(site["scale"], float)
+        message = (
+            "handlers.scale weighs the data by {value}{where}, and only whole numbers, which count "
+            "repeats, give a likelihood. If you mean a power likelihood, write it as a factor."
+        )
+        yield Check(name, message, weights.shape), weights, (weights >= 0) & (weights % 1 == 0)
+
+
+def _argument_checks(site: Site, fn: Any) -> Iterator[tuple[Check, Any, Any]]:
+    name, constraint_of = site["name"], dict(fn.arg_constraints)
+    if isinstance(fn, Restricted):
+        constraint_of = dict.fromkeys(("low", "high"), constraints.real)
+    arguments = {
+        argument: jnp.asarray(vars(fn)[argument], float)
+        for argument in constraint_of
+        if not isinstance(vars(fn).get(argument), dist.Distribution | None)
+    }
+    for argument, value in arguments.items():
+        constraint = constraint_of[argument]
+        if argument == "high" and "low" in arguments:
+            valid, rule = (value > arguments["low"]) & (value < np.inf), "finite and above low"
+        elif constraints.is_dependent(constraint):
             continue
-        arguments = {
-            argument: jnp.asarray(vars(layer)[argument], float)
-            for argument, constraint in layer.arg_constraints.items()
-            if vars(layer).get(argument) is not None
-            and not isinstance(vars(layer)[argument], dist.Distribution)
-        }
-        for argument, value in arguments.items():
-            constraint = layer.arg_constraints[argument]
-            if argument == "high" and "low" in arguments:
-                valid, rule = value > arguments["low"], "it must be above low"
-            elif constraints.is_dependent(constraint):
-                continue
-            else:
-                valid, rule = _per_entry(constraint, value), f"it must be {_spoken(constraint)}"
-            message = (
-                f"{type(layer).__name__} is given {argument}={{value}}{{where}}, and {rule}. "
-                "Correct the input that it comes from."
-            )
-            yield Check(name, message, valid.shape, is_argument=True), value, valid
+        else:
+            valid, rule = _per_entry(constraint, value), _spoken(constraint)
+        message = (
+            f"{_family(fn)} is given {argument}={{value}}{{where}}, and it must be {rule}. "
+            "Correct the input that it comes from."
+        )
+        is_prior = not site["is_observed"] and not per_entry(constraint).event_dim
+        yield Check(name, message, valid.shape, False, True, is_prior), value, valid
+    if isinstance(fn, Restricted):
+        message = (
+            "the distribution has next to no mass in the interval that it is cut to. Widen the "
+            "interval."
+        )
+        mass = jnp.asarray(fn.mass)
+        yield Check(name, message, mass.shape, is_argument=True), mass, mass > 0
+
+
+def _family(fn: Any) -> str:
+    if isinstance(fn, Restricted):
+        return f"the truncated {_family(fn.base_dist)}"
+    return type(fn).__name__.removesuffix("Probs").removesuffix("Logits")
 
 
 def _per_entry(constraint: Any, value: Any) -> Any:

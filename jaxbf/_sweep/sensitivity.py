@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxbf._checks import warn_of
 from jaxbf._estimate.job import open_job
-from jaxbf._estimate.sides import Side, Source, describe_method, estimate
+from jaxbf._estimate.posing import pose
+from jaxbf._estimate.sides import Side, Source, describe_method, factors_of
+from jaxbf._estimate.solving import solve
 from jaxbf._model.model import brief
 from jaxbf._settings import NUTS, Method
 from jaxbf._sweep.grid import read_grid
@@ -53,13 +55,15 @@ def sensitivity(
     columns, shape = layout.columns(), layout.shape
     sources = [numerator] if denominator is None else [numerator, denominator]
     with open_job(sampler, seed, progress, method, precision) as job:
-        sides = estimate(job, sources, columns, share_draws)
+        sides = pose(job, sources, columns, share_draws)
+        solve(job, sides, share_draws)
     top, bottom = sides[0], None if denominator is None else sides[1]
     cell_problems, problems = _gather_problems(sides, columns)
     result = Sensitivity(
         grid=layout.values,
         is_table=layout.is_table,
-        log_ml=top.log_ml.reshape(shape),
+        log_ml=np.full(shape, np.nan) if top.improper else top.log_ml.reshape(shape),
+        factors=factors_of(sides),
         log_bf=None if bottom is None else (top.log_ml - bottom.log_ml).reshape(shape),
         mcse=np.sqrt(sum(side.variance for side in sides)).reshape(shape),
         cell_problems=cell_problems.reshape(shape),

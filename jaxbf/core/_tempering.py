@@ -53,6 +53,8 @@ class Sweeps(NamedTuple):
         States that travelled from the base to the target.
     num_divergent
         On the last rung. The others are expected to meet cliffs, and swaps carry them past.
+    bottom : (sweep, dim)
+        The states on the first rung, which are draws of the base.
     """
 
     integrand: Array
@@ -63,6 +65,7 @@ class Sweeps(NamedTuple):
     num_arrivals: Array
     num_divergent: Array
     num_steps: Array
+    bottom: Array
 
 
 class PathEstimate(NamedTuple):
@@ -159,6 +162,7 @@ def sweep_ladder(
             seen.num_arrivals + climbing[last],
             seen.num_divergent + info.diverging[last],
             seen.num_steps + jnp.sum(info.num_steps * used),
+            seen.bottom.at[index].set(position[0]),
         )
         return ladder._replace(
             step_size=ladder.step_size * jnp.exp(correction * used),
@@ -168,7 +172,7 @@ def sweep_ladder(
 
     zeros, none = jnp.zeros_like(ladder.position), jnp.zeros((), int)
     blank = jnp.zeros((capacity, len(rungs))), jnp.zeros((capacity, zeros.shape[1]))
-    empty = Sweeps(blank[0], blank[1], zeros[:, 0], zeros, zeros, none, none, none)
+    empty = Sweeps(blank[0], blank[1], zeros[:, 0], zeros, zeros, none, none, none, blank[1])
     return jax.lax.fori_loop(0, tuning.num_draws, sweep, (ladder, empty))
 
 

@@ -21,6 +21,7 @@ class Comparison(Estimate):
     Attributes
     ----------
     log_ml, log_ml_mcse
+        ``log_ml`` is NaN under an improper prior.
     log_bf, mcse
         Each model over the one called ``against``, whose own ``mcse`` is that of its ``log_ml``.
     prior, probability, probability_mcse
@@ -35,6 +36,7 @@ class Comparison(Estimate):
     prior: np.ndarray
     log_ml: np.ndarray
     log_ml_mcse: np.ndarray
+    log_bf: np.ndarray
     sound: np.ndarray
     mcse: Any = field(init=False)
 
@@ -45,10 +47,6 @@ class Comparison(Estimate):
         )
 
     @property
-    def log_bf(self) -> np.ndarray:
-        return self.log_ml - self.log_ml[self.names.index(self.against)]
-
-    @property
     def reliable(self) -> np.ndarray:
         """Whether both models of each Bayes factor are sound."""
         return self.sound & self.sound[self.names.index(self.against)]
@@ -56,7 +54,7 @@ class Comparison(Estimate):
     @property
     def probability(self) -> np.ndarray:
         with np.errstate(divide="ignore"):
-            return softmax(self.log_ml + np.log(self.prior))
+            return softmax(self.log_bf + np.log(self.prior))
 
     @property
     def probability_mcse(self) -> np.ndarray:
@@ -93,6 +91,8 @@ class Comparison(Estimate):
             "reliable": np.where(self.reliable, "yes", "NO"),
         }
         frame = pd.DataFrame({name: list(column) for name, column in table.items()})
+        if np.isnan(self.log_ml).all():
+            del frame["log ML"]
         return Report(
             f"Each model over {self.against}", self._closing_facts(), self.problems, frame
         )

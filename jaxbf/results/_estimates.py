@@ -37,6 +37,8 @@ class Estimate(Printable):
         Reasons for doubt, each with what to do.
     method, seed, diagnostics
         How it was made, the seed that repeats it, and the numbers behind the verdict.
+    factors
+        The factors that were counted as likelihood, with whatever constants they have.
     """
 
     mcse: Any
@@ -44,6 +46,7 @@ class Estimate(Printable):
     method: str
     seed: int | None
     diagnostics: Mapping[str, Any]
+    factors: tuple[str, ...] = ()
 
     @property
     def reliable(self) -> Any:
@@ -54,12 +57,16 @@ class Estimate(Printable):
         raise NotImplementedError
 
     def _provenance(self) -> dict[str, Any]:
-        return {"method": self.method} | ({} if self.seed is None else {"seed": self.seed})
+        factors = {"factors": ", ".join(self.factors)} if self.factors else {}
+        return (
+            {"method": self.method} | factors | ({} if self.seed is None else {"seed": self.seed})
+        )
 
     def _closing_facts(self, verdict: str | None = None) -> list[tuple[str, str]]:
         seed = "" if self.seed is None else f", seed {self.seed}"
         verdict = verdict or ("NOT RELIABLE" if self.problems else "reliable")
-        return [("method", self.method + seed), ("verdict", verdict)]
+        factors = [("factors", f"{', '.join(self.factors)} (counted as likelihood)")]
+        return [*factors * bool(self.factors), ("method", self.method + seed), ("verdict", verdict)]
 
     def to_frame(self) -> "pd.DataFrame":
         """A table of one row."""

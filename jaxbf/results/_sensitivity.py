@@ -29,7 +29,7 @@ class Sensitivity(Estimate):
     grid
         Each key's values: along its own axis, or with ``is_table`` at every point.
     log_ml
-        The numerator's log marginal likelihood.
+        The numerator's log marginal likelihood, which is NaN under an improper prior.
     log_bf
         The log Bayes factor of the numerator over the denominator, or ``None`` without one.
     mcse
@@ -103,6 +103,8 @@ class Sensitivity(Estimate):
         size, flagged = self.log_ml.size, int((~self.reliable).sum())
         rows = np.unique(np.linspace(0, size - 1, _ROWS_SHOWN).round().astype(int))
         table = self._rows(rows).drop(columns="problems")
+        if self.log_bf is not None and np.isnan(self.log_ml).all():
+            del table["log_ml"]
         digits = decimals(float(np.max(self.mcse, where=np.isfinite(self.mcse), initial=0)))
         for key in self.grid:
             table[key] = [value if isinstance(value, str) else brief(value) for value in table[key]]

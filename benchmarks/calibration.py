@@ -1,0 +1,149 @@
+"""Are the error bars honest? Many fresh runs of each method, on models with known answers.
+
+    python -m benchmarks.calibration [--runs 200] [--models coin pumps] [--methods bridge]
+
+A run is *wrong* if it is off by more than both 5 reported errors and 0.1. For reweighted cells,
+bias and coverage use one cell of each grid, so that runs are independent, and every cell can be
+wrong. The exit status says whether the targets were met.
+"""
+
+import argparse
+import functools
+import sys
+import time
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+import jaxbf as bf
+from benchmarks.exact import CASES
+
+WIDTHS = np.geomspace(0.5, 2, 12)
+METHODS = {
+    "default": None,
+    "bridge": bf.Bridge(),
+    "reference path": bf.Thermodynamic(),
+    "prior path": bf.Thermodynamic(path="prior"),
+    "Savage-Dickey": None,
+    "reweighted": None,
+}
+DEAR_RUNS = 30
+
+
+@functools.cache
+def truth(name, width=1.0):
+    return CASES[name].log_ml(width)
+
+
+def run_once(name, method, seed):
+    """One run's error, its reported error, and whether it was flagged or wrong."""
+    case, pick = CASES[name], 0
+    model = bf.Model(case.fn)
+    with warnings.catch_warnings(action="ignore", category=bf.ReliabilityWarning):
+        if method == "Savage-Dickey":
+            result = bf.savage_dickey(bf.fit(model, seed=seed), case.null, seed=seed)
+            errors = result.log_bf - truth(name) + case.null_log_ml
+        elif method == "reweighted":
+            result = bf.sensitivity(model, grid={"width": WIDTHS}, seed=seed)
+            errors = result.log_ml - [truth(name, width) for width in WIDTHS]
+            cells = np.flatnonzero(~result.diagnostics["numerator"]["sampled"])
+            pick = cells[seed % len(cells)] if len(cells) else seed % len(WIDTHS)
+        else:
+            result = bf.marginal_likelihood(model, method=METHODS[method], seed=seed)
+            errors = result.log_ml - truth(name)
+    errors, mcse, reliable = np.atleast_1d(errors, result.mcse, result.reliable)
+    wrong = reliable & ~(np.abs(errors) <= np.maximum(5 * mcse, 0.1))
+    return {
+        "error": errors[pick],
+        "mcse": mcse[pick],
+        "flagged": not reliable[pick],
+        "wrong": wrong.any(),
+    }
+
+
+def study(name, method, seeds):
+    """A row for each run."""
+    runs = pd.DataFrame([run_once(name, method, seed) for seed in seeds])
+    return runs.assign(model=name, method=method, well_behaved=CASES[name].well_behaved)
+
+
+def summarise(runs):
+    """Bias, RMSE and coverage are of the runs that were not flagged."""
+    kept = runs[~runs.flagged]
+    covered = kept.error.abs() <= 1.96 * kept.mcse
+    return {
+        "runs": len(runs),
+        "bias": kept.error.mean(),
+        "RMSE": np.sqrt((kept.error**2).mean()),
+        "coverage": covered.mean(),
+        "flagged": runs.flagged.mean(),
+        "wrong": runs.wrong.mean(),
+        # The chance of covering so seldom if the true rate were 88%.
+        "chance": stats.binom.cdf(covered.sum(), len(kept), 0.88),
+    }
+
+
+def misses(runs):
+    """The targets that these runs miss."""
+    for method, rows in runs.groupby("method", sort=False):
+        if not 0.93 <= (coverage := summarise(rows)["coverage"]) <= 0.97:
+            yield f"{method} covers {coverage:.1%}"
+        if (share := rows[rows.well_behaved].flagged.mean()) > 0.02:
+            yield f"{method} flags {share:.1%} of the runs on well-behaved models"
+    for (name, method), rows in runs.groupby(["model", "method"], sort=False):
+        if summarise(rows)["chance"] < 0.01 or rows.wrong.any():
+            yield f"{method} on {name} is wrong, or covers too seldom"
+
+
+def is_dear(name, method):
+    """Whether a run takes over about a second."""
+    if name in ("pumps", "funnel"):
+        return method.endswith("path")
+    return name in ("groups", "thousand", "two modes", "mixture")
+
+
+def applies(name, method):
+    if method == "Savage-Dickey":
+        return CASES[name].null is not None
+    # On other models the default is the bridge.
+    return method != "default" or not CASES[name].well_behaved
+
+
+def show(name, method, runs, seconds=None):
+    row = summarise(runs)
+    print(
+        f"{name:<17}{method:<16}{row['runs']:>5}{row['bias']:>+9.4f}{row['RMSE']:>8.4f}"
+        f"{row['coverage']:>10.1%}{row['flagged']:>9.1%}{row['wrong']:>7.1%}"
+        + (f"{seconds / len(runs):>9.2f}" if seconds else ""),
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=200, help="where a run is cheap")
+    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--csv", help="a file for every run")
+    options = parser.parse_args()
+    print(f"{'':<33} runs     bias    RMSE  coverage  flagged  wrong  s a run")
+    runs = pd.DataFrame()
+    for name in options.models:
+        for method in filter(functools.partial(applies, name), options.methods):
+            count = min(options.runs, DEAR_RUNS) if is_dear(name, method) else options.runs
+            start = time.perf_counter()
+            rows = study(name, method, range(options.first_seed, options.first_seed + count))
+            show(name, method, rows, time.perf_counter() - start)
+            runs = pd.concat([runs, rows])
+            if options.csv:
+                runs.to_csv(options.csv, index=False)
+    for method, rows in runs.groupby("method", sort=False):
+        show("all", method, rows)
+    sys.exit("\n".join(misses(runs)) or 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Whether the density that is computed is the density that the user wrote."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbf._checks.inputs import inspect_at, scatter
+from jaxbf._engine import Programs
+from jaxbf._errors import ModelError
+from jaxbf._model import Cells, Density, Part
+from jaxbf._model.inputs import flatten
+
+_NUM_POINTS = 256
+
+
+def _probe(programs: Programs, cell: Cells, noise: np.ndarray, reach: Any) -> Any:
+    return inspect_at(programs, cell.take(np.zeros(len(noise), int)), noise, np.asarray(reach))
+
+
+def survives_tracing(programs: Programs, part: Part) -> bool:
+    """Whether the model has the same density on traced inputs as on plain ones.
+
+    It need not, if it asks an input for its type. That is looked into once for each structure.
+    """
+    cell, density, model = part.cells.take([0]), part.cells.density, part.model
+    types = tuple(getattr(leaf, "dtype", None) for leaf in flatten(model.inputs)[1])
+    key: Any = "survives tracing", getattr(model.fn, "__code__", type(model.fn)), types
+    if key not in density.programs:
+        try:
+            plain = part.untraced(0) if model.inputs else cell
+        except ModelError:
+            # Such as 2.0 for the size of a plate. There is nothing to disagree with.
+            plain = cell
+        density.programs[key] = plain.density is density or _agree(programs, cell, plain)
+    return density.programs[key]
+
+
+def _agree(programs: Programs, traced: Cells, plain: Cells) -> bool:
+    if [b[:4] for b in traced.density.blocks] != [b[:4] for b in plain.density.blocks]:
+        return False
+    noise, reach = scatter(np.random.default_rng(0), 16, traced.density.dim, widen=False)
+    lanes = traced.take(np.zeros(len(noise), int)), (noise / 2, np.minimum(reach, 1.5))
+    found = programs.engine.run(
+        programs.inspect(traced.density), *lanes, lambda out: (out.position, out.log_joint)
+    )
+    positions, expected = (x[np.isfinite(found[1])] for x in found)
+    # The median ignores a point at which the two round differently on the way to an overflow.
+    gaps = np.abs(programs.spot_check(plain, positions) - expected) / (1 + np.abs(expected))
+    return not len(gaps) or bool(np.median(gaps) < 1e-9)
+
+
+def undefined_priors(programs: Programs, part: Part) -> set[str]:
+    """The sites whose prior has an invalid argument somewhere in its parents' typical range."""
+    density = part.cells.density
+    if 0 not in density.graph.inputs_reaching(["undefined"], {}):
+        return set()
+    noise, reach = scatter(np.random.default_rng(0), _NUM_POINTS, density.dim, widen=False)
+    return {
+        site
+        for cell in part.extremes()
+        for site, flags in _probe(programs, part.cells.take([cell]), noise, reach).undefined.items()
+        if flags.any()
+    }
+
+
+def measure_clamping(programs: Programs, cell: Cells, draws: np.ndarray) -> dict[str, Any]:
+    """The diagnostic ``clamped``, from a few of (..., dim) posterior draws."""
+    if not cell.density.graph.shapes["clamped"]:
+        return {}
+    flat = draws.reshape(np.prod(draws.shape[:-1]), -1)
+    flags = _probe(programs, cell, flat[:: len(flat) // _NUM_POINTS or 1], 0.0).clamped
+    site = max(flags, key=lambda name: flags[name].sum())
+    return {"clamped": float(flags[site].mean()), "clamped_site": site}
+
+
+def clamped_cells(programs: Programs, cells: Cells) -> dict[str, np.ndarray]:
+    """For each site with a floor, whether it is on it in each cell, if there is no parameter."""
+    if not cells.density.graph.shapes["clamped"]:
+        return {}
+    return inspect_at(programs, cells, np.zeros(0), np.zeros(())).clamped
+
+
+def measure_rounding(density: Density, counts: np.ndarray, num_draws: int) -> dict[str, Any]:
+    """The diagnostic ``rounding``, from the counts of `Density.beyond_range`."""
+    site = density.blocks[int(counts.argmax())].name
+    return {"rounding": float(counts.max() / num_draws), "rounding_site": site}

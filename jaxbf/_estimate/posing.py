@@ -1,0 +1,136 @@
+"""Trace the models of a question, and refuse it if it is ill-posed."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxbf._checks import (
+    Problem,
+    prepare_validation,
+    require_same_data,
+    survives_tracing,
+)
+from jaxbf._errors import ModelError, suggest
+from jaxbf._estimate.anchor import grouped
+from jaxbf._estimate.chains import prepare_sampling
+from jaxbf._estimate.fit import Fit
+from jaxbf._estimate.job import Job
+from jaxbf._estimate.priors import mass_of, require_normalised, require_shared_improper
+from jaxbf._estimate.sides import Side, Source, model_of
+from jaxbf._estimate.solving import starts_from_prior
+from jaxbf._model import Part, describe_pair, trace_models
+from jaxbf._model.model import brief
+from jaxbf.results import MarginalLikelihood
+
+
+def pose(
+    job: Job,
+    sources: Sequence[Source],
+    columns: Mapping[str, np.ndarray],
+    share_draws: bool = True,
+    names: Sequence[str] = (),
+) -> list[Side]:
+    """A side for each source, over the rows of ``columns``, checked and ready to be solved."""
+    sides = _trace(sources, columns)
+    for side, name in zip(sides, names, strict=False):
+        side.name = name
+    job.expect_targets(
+        sum(1 if share_draws else p.cells.size for side in sides for p in side.parts)
+    )
+    for side in sides:
+        for part in side.parts:
+            prepare_validation(job.programs, part.cells)
+            if part.cells.density.dim and not (
+                isinstance(side.source, Fit) or starts_from_prior(job)
+            ):
+                prepare_sampling(job, part.cells.take([0]), start=False)
+            side.validate(job, part)
+    if misled := [s for s in sides if not all(survives_tracing(job.programs, p) for p in s.parts)]:
+        sources = [side.model.untraced() if side in misled else side.source for side in sides]
+        return pose(job, sources, columns, share_draws, names)
+    _require_effect(sides, columns)
+    for pair in itertools.combinations(sides, 2):
+        _require_same_data(job, *pair)
+    require_shared_improper(job, sides)
+    for side in sides:
+        if starts_from_prior(job) and not all(p.cells.density.has_prior for p in side.parts):
+            raise ModelError(
+                f"{side.name} is a bare log density or has a flat site, so it has no prior to "
+                "start "
+                "from. Use Thermodynamic(path='reference'), or leave method out."
+            )
+        side.mass = mass_of(job, side)
+        require_normalised(job, side)
+    return sides
+
+
+def _trace(sources: Sequence[Source], columns: Mapping[str, np.ndarray]) -> list[Side]:
+    num_rows = len(next(iter(columns.values()), [0]))
+    models = [model for source in sources if (model := model_of(source)) is not None]
+    known = list(dict.fromkeys(name for model in models for name in model.inputs))
+    for key in columns:
+        if key not in known:
+            raise ModelError(
+                f"The grid key {key!r} is not an input of any model. {suggest(key, known)}"
+            )
+    names = [model.name for model in models]
+    if len(models) == 2:
+        names = list(describe_pair(models[0], models[1], columns))
+    # A fit's draws have no coordinates for the sites that its model fixes.
+    nested = any(isinstance(source, Fit) and source.model.fixed for source in sources)
+    traced = iter(
+        zip(
+            names,
+            trace_models(models, columns, num_rows, "never" if nested else "if cheap"),
+            strict=True,
+        )
+    )
+
+    def side_of(source: Source) -> Side:
+        if not isinstance(source, MarginalLikelihood):
+            name, parts = next(traced)
+            return Side(source, name, np.full(num_rows, np.nan), np.zeros(num_rows), parts=parts)
+        log_ml, variance = np.full(num_rows, source.log_ml), np.full(num_rows, source.mcse**2)
+        problems = tuple(Problem(text, text) for text in source.problems)
+        flagged = dict.fromkeys(range(num_rows), problems) if problems else {}
+        return Side(
+            source, source.name, log_ml, variance, source.method, flagged, dict(source.diagnostics)
+        )
+
+    return [side_of(source) for source in sources]
+
+
+def _require_effect(sides: Sequence[Side], columns: Mapping[str, np.ndarray]) -> None:
+    for key in columns:
+        if not any(_changes_density(side.parts, key) for side in sides):
+            raise ModelError(
+                f"The grid key {key!r} changes no model, so every cell would be the same. Check "
+                "that the model uses this input, and that the site it feeds is not fixed."
+            )
+
+
+def _changes_density(parts: Sequence[Part], key: str) -> bool:
+    """Whether an input reaches the density, or makes one that is not the same throughout."""
+    if any(key in part.settings for part in parts):
+        return True
+
+    def others(part: Part) -> tuple:
+        return tuple(brief(value) for name, value in part.static.items() if name != key)
+
+    groups = grouped((part for part in parts if key in part.static), others)
+    # A single value cannot be seen to change anything, and is taken on trust.
+    return any(len(g) == 1 or not all(g[0].cells.same_as(p.cells) for p in g[1:]) for g in groups)
+
+
+def _require_same_data(job: Job, first: Side, second: Side) -> None:
+    """Compare the data in one row for each way in which the grid can change them."""
+    variant = np.zeros((2, 2, len(first.log_ml)), int)
+    for side, codes in zip((first, second), variant, strict=True):
+        for index, part in enumerate(side.parts):
+            reaching = part.cells.density.graph.inputs_reaching(part.cells.density.observed, {})
+            varies = any(at + 1 in reaching for at in part.cells.varying)
+            codes[0, part.rows], codes[1, part.rows] = index, part.cell_of_row * varies
+    joint = np.ravel_multi_index(tuple(variant.reshape(4, -1)), variant.max(axis=-1).ravel() + 1)
+    for row in np.unique(joint, return_index=True)[1].tolist():
+        require_same_data(first.data(job, row), second.data(job, row), (first.name, second.name))

@@ -1,0 +1,127 @@
+"""The mass of a prior: estimated where factors reshape it, and checked where it is in doubt."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxbf._checks import undefined_priors
+from jaxbf._errors import ModelError
+from jaxbf._estimate.job import Job
+from jaxbf._estimate.sides import Side
+from jaxbf._estimate.solving import solve
+from jaxbf._model import Part
+from jaxbf._model.lineage import ancestors
+from jaxbf._settings import NUTS
+
+_CHECK_PRECISION = 0.005
+
+
+def _side_of(job: Job, side: Side, parts: list[Part], num_rows: int) -> Side:
+    result = Side(side.model, side.name, np.zeros(num_rows), np.zeros(num_rows), parts=parts)
+    for part in parts:
+        result.validate(job, part)
+    return result
+
+
+def _split_declared(part: Part) -> tuple[set[str], set[str]]:
+    """The sites of the prior that is to be renormalised, and those of the improper prior."""
+    model = part.model
+    proper, improper = set[str](), set(model.improper)
+    parents = model.parents() if model.declared else {}
+    for factor in model.declared:
+        sources = ancestors(parents, [factor])
+        if sources & model.improper and not sources <= model.improper:
+            raise ModelError(
+                f"In {model.name}, the factor {factor!r} ties proper priors to an improper one, so "
+                "it cannot be renormalised. Write it as a truncated prior, or use .restrict."
+            )
+        (improper if sources <= model.improper else proper).update(sources, [factor])
+    return proper, improper
+
+
+def mass_of(job: Job, side: Side) -> Side | None:
+    """The side that integrates a prior with its declared factors, if it has any."""
+    parts = [
+        own
+        for part in side.parts
+        if (kept := _split_declared(part)[0])
+        for own in part.for_model(part.model.keeping(kept))
+    ]
+    return _side_of(job, side, parts, len(side.log_ml)) if parts else None
+
+
+def require_normalised(job: Job, side: Side) -> None:
+    """Integrate the priors whose mass is in doubt, at a grid's extremes, and refuse any but 1."""
+    for part in side.parts:
+        blocks, model = part.cells.density.blocks, part.model
+        undefined = undefined_priors(job.programs, part)
+        doubtful = undefined | {block.name for block in blocks if block.is_doubtful}
+        if doubtful and model.declared:
+            doubtful -= _split_declared(part)[0]
+        if not (doubtful := doubtful - model.fixed.keys()):
+            continue
+        # Each prior is judged given its parents, unless it is they that make it invalid.
+        kept = doubtful | (ancestors(model.parents(), undefined) if undefined else set())
+        few = part.only(part.extremes())
+        mass = _side_of(job, side, few.for_model(model.keeping(kept)), few.cells.size)
+        strict = replace(job, sampler=NUTS(), method=None, precision=_CHECK_PRECISION)
+        solve(strict, [mass], share_draws=False)
+        _judge_mass(side, few, mass, ", ".join(map(repr, sorted(doubtful))), bool(undefined))
+
+
+def _judge_mass(side: Side, few: Part, mass: Side, names: str, is_undefined: bool) -> None:
+    remedy = (
+        "Its arguments are invalid for some values of its parents: give those priors that keep "
+        "them valid."
+        if is_undefined
+        else "Look for a missing constant or Jacobian, a point mass (compare two models instead), "
+        "a mixture that needs support=, or a SimplexToOrderedTransform whose anchor is not 0."
+    )
+    for cell, (log_mass, variance) in enumerate(zip(mass.log_ml, mass.variance, strict=True)):
+        problems = mass.problems.get(cell, ())
+        if not abs(log_mass) <= 5 * np.sqrt(variance) + (0.1 if problems else 0.002):
+            raise ModelError(
+                f"In {few.describe(cell)}, the prior of {names} does not integrate to 1: the log "
+                f"of its mass comes out as {log_mass:.3g}. {remedy}"
+            )
+
+
+def require_shared_improper(job: Job, sides: Sequence[Side]) -> None:
+    """Refuse improper priors whose constant does not cancel between the sides."""
+    if not (names := frozenset.union(*(side.improper for side in sides))):
+        return
+    listed = ", ".join(map(repr, sorted(names)))
+    if len(sides) == 1 or any(side.improper != names for side in sides):
+        raise ModelError(
+            f"The improper prior on {listed} has an arbitrary constant, which cancels only in the "
+            "ratio of models that all have it and name it in .allow_improper. Compare such "
+            "models, or give it a proper prior."
+        )
+    first, *others = (_profile_improper(job, side) for side in sides)
+    for other in others:
+        if first.shape != other.shape or not np.allclose(first, other, rtol=1e-9, equal_nan=True):
+            raise ModelError(
+                f"The models differ in their improper prior on {listed}, so its constant does not "
+                "cancel. Give it the same shape, support and factors in each."
+            )
+
+
+def _profile_improper(job: Job, side: Side) -> np.ndarray:
+    """The improper sites' values and log prior at a few points, in a few rows."""
+    profile = []
+    for row in np.unique(np.linspace(0, len(side.log_ml) - 1, 4).astype(int)):
+        part = next(part for part in side.parts if row in part.rows)
+        one = part.only(part.cell_of_row[part.rows == row])
+        (prior,) = one.for_model(part.model.keeping(_split_declared(part)[1]))
+        # Each site draws by its name, since the models may list them in any order.
+        points = np.hstack(
+            [
+                np.random.default_rng(list(b.name.encode())).normal(size=(3, b.stop - b.start))
+                for b in prior.cells.density.blocks
+            ]
+        )
+        values = job.programs.evaluate(prior.cells, points, "values")
+        profile += [job.programs.spot_check(prior.cells, points)]
+        profile += [values[name].ravel() for name in sorted(side.improper)]
+    return np.concatenate(profile)
