@@ -100,7 +100,7 @@ def misses(runs):
 def is_dear(name, method):
     """Whether a run takes over about a second."""
     if name in ("pumps", "funnel"):
-        return method.endswith("path")
+        return method.endswith("path") or (name, method) == ("funnel", "reweighted")
     return name in ("groups", "thousand", "two modes", "mixture")
 
 

@@ -9,7 +9,7 @@ from jaxbf._estimate.savage_dickey import savage_dickey
 from jaxbf._estimate.verbs import bayes_factor, compare, marginal_likelihood
 from jaxbf._model import Model
 from jaxbf._settings import NUTS, Bridge, Thermodynamic
-from jaxbf._sweep import sensitivity
+from jaxbf._sweep import load, sensitivity
 
 if TYPE_CHECKING:
     from jaxbf._formula import formula
@@ -30,6 +30,7 @@ __all__ = [
     "core",
     "fit",
     "formula",
+    "load",
     "marginal_likelihood",
     "plot",
     "savage_dickey",

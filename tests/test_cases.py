@@ -87,8 +87,9 @@ from tests.oracles import normal_mean
 rng = np.random.default_rng(0)
 y = rng.normal(size=2863)
 draws = rng.normal(y.sum() / 2864, 2864**-0.5, (4, 18_000))
-result = bf.marginal_likelihood(bf.Fit.from_draws(bf.Model(normal_mean, y), {"mean": draws}), seed=1)
-print(result.diagnostics["num_draws"], open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+fit = bf.Fit.from_draws(bf.Model(normal_mean, y), {"mean": draws})
+print(bf.marginal_likelihood(fit, seed=1).diagnostics["num_draws"])
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 

@@ -40,7 +40,7 @@ def test_tempering_the_prior(monkeypatch):
     # Compiled programs are found by their kernel, so this one needs a kernel of its own.
     monkeypatch.setattr(kernels, "temper", lambda *args, **options: temper(*args, **options))
     with fails():
-        test_thermodynamic.test_half_normal_cauchy_and_vague_priors("prior")
+        test_thermodynamic.test_a_normal_mean_from_the_prior()
 
 
 def test_keeping_the_prior_of_a_fixed_site(monkeypatch):

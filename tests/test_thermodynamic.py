@@ -10,10 +10,16 @@ from scipy import integrate, stats
 import jaxbf as bf
 from benchmarks import models
 from jaxbf import core
-from tests.oracles import Y, agrees, schools_log_ml, two_modes
+from tests.oracles import Y, agrees, normal_mean, normal_mean_log_ml, schools_log_ml, two_modes
 
 PRIOR = bf.Thermodynamic(path="prior")
 TWO_MODES = stats.norm.logpdf(6, 0, 25.01**0.5)
+
+
+def test_a_normal_mean_from_the_prior():
+    agrees(
+        bf.marginal_likelihood(bf.Model(normal_mean), method=PRIOR, seed=1), normal_mean_log_ml()
+    )
 
 
 def awkward():

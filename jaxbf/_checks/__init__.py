@@ -8,6 +8,7 @@ from jaxbf._checks.fidelity import (
     undefined_priors,
 )
 from jaxbf._checks.inputs import (
+    inspect_at,
     observations,
     prepare_validation,
     require_same_data,
@@ -21,6 +22,7 @@ __all__ = [
     "MAX_DIVERGENT",
     "Problem",
     "clamped_cells",
+    "inspect_at",
     "judge",
     "measure_clamping",
     "measure_rounding",

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxbf._errors import ReliabilityWarning
+from jaxbf.results._files import storable
 
 MAX_DIVERGENT = 0.001
 INCURABLE = frozenset({"non_finite", "rounding", "clamped"})
 """Faults of the density itself, which no sampling mends."""
 
 
+@storable
 class Problem(NamedTuple):
     """A reason for doubt. ``code`` names the diagnostic."""
 
@@ -84,6 +86,10 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda tension: tension <= 6,
         "Neighbouring cells contradict each other (by {tension:.0f} standard errors), as when "
         "some chains miss a mode. Fit these cells one by one, and compare their posteriors.",
+    ),
+    "unfinished": (
+        lambda count: count == 0,
+        "The sweep has not come to this cell yet. Make the same call again to resume it.",
     ),
     "shortfall": (
         lambda ratio: ratio <= 1,

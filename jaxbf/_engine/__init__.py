@@ -1,5 +1,6 @@
 """Every ``jit``: densities and the core's mathematics, as batched programs."""
 
+from jaxbf._engine.devices import read_devices
 from jaxbf._engine.kernels import SEGMENT, Inspection
 from jaxbf._engine.mapping import Engine, open_engine
 from jaxbf._engine.programs import BUNDLE, Programs, blank_gaussian, bundle
@@ -13,4 +14,5 @@ __all__ = [
     "blank_gaussian",
     "bundle",
     "open_engine",
+    "read_devices",
 ]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from blackjax import diagnostics
 
 from jaxbf import core
-from jaxbf._engine.mapping import batchable
+from jaxbf._engine.devices import batchable
 from jaxbf._model import Density
 from jaxbf._model.density import JOINT
 
@@ -28,6 +28,7 @@ class Inspection(NamedTuple):
     """
 
     position: Any
+    log_prior: Any
     log_joint: Any
     valid: Any
     first: Any
@@ -66,7 +67,7 @@ def inspect(
     # The padding makes an empty array pass.
     flags = [jnp.append(flag, True) for flag in valid]
     log_joint = log_prior + log_likelihood
-    found = Inspection(position, log_joint, None, None, None, data, undefined, clamped)
+    found = Inspection(position, log_prior, log_joint, None, None, None, data, undefined, clamped)
     if not explain:
         return found._replace(valid=jnp.all(jnp.concatenate(flags)))
     first = [jnp.argmin(flag) for flag in flags]
@@ -139,23 +140,23 @@ def weigh(
     args: Sequence[Any],
     segments: Any,
     log_mixture: Any,
-    num_groups: Any,
+    count: Any,
     *,
     columns: tuple[int, ...],
-    group: int,
+    batch_size: int,
 ) -> tuple[core.SegmentWeights, Any, Any]:
     """Evaluate many cells at the same draws. What no cell changes is computed once.
 
-    The arguments at ``columns`` have a row for each cell, and the first ``num_groups * group``
-    rows are evaluated. Returns the weights (cell, segment), whether each was finite throughout,
-    and the log densities (cell, segment, draw) of the first few cells.
+    The arguments at ``columns`` have a row for each cell, and the first ``count`` are evaluated,
+    ``batch_size`` at a time. Returns the weights (cell, segment), whether each was finite
+    throughout, and the log densities (cell, segment, draw) of the first few cells.
     """
     early_fn, late_fn = density.graph.stages(JOINT, [at + 1 for at in columns])
     early_fn = batchable(density, early_fn)
     if density.graph.lapack_ndim(JOINT, after=[at + 1 for at in columns]):
         late_fn = batchable(density, late_fn)
     first = [arg[0] if at in columns else arg for at, arg in enumerate(args)]
-    num_cells = len(args[columns[0]])
+    num_cells, group = len(args[columns[0]]), batch_size
 
     def at_segment(segment: tuple[Any, Any]) -> Any:
         shared = jax.vmap(lambda position: early_fn(position, *first))(segment[0])
@@ -178,7 +179,7 @@ def weigh(
         blank = jnp.zeros(num_cells)
         raw = jnp.zeros((max(MAX_RAW_CELLS, group) + group, SEGMENT))
         results = core.SegmentWeights(blank, blank, blank), blank.astype(bool), raw
-        return jax.lax.fori_loop(0, num_groups, add_group, results)
+        return jax.lax.fori_loop(0, -(-count // group), add_group, results)
 
     return jax.tree.map(
         lambda x: x.swapaxes(0, 1), jax.lax.map(at_segment, (segments, log_mixture))

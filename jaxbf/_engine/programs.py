@@ -20,6 +20,7 @@ from jaxbf.core._bridge import NUM_PROPOSALS
 
 BUNDLE = 8
 """Segments in one lane of the programs that evaluate draws."""
+_MOST_CHAINS = 8192
 
 
 def _fit(budget: int, size: int, most: int) -> int:
@@ -49,12 +50,23 @@ class Programs:
         """The cells that the reweighting program takes at once."""
         return 8192 if self.engine.accelerated else 1024
 
+    @property
+    def block_size(self) -> int:
+        """The reweighted cells that are saved, or given to one process, at a time."""
+        return 4 * self.chunk
+
+    @property
+    def most_lanes(self) -> int:
+        """The chains that fill the accelerators."""
+        return _MOST_CHAINS * len(self.engine.devices)
+
     def _width(self, size: int, few: int, many: int) -> int:
         if not self.engine.vectorized:
             return 1
         if not self.engine.accelerated:
             return max(_fit(2**20, size, 16), 2)
-        return max(_fit(2**27, size, many if self.many else few), 2)
+        # A program holds some tens of arrays of this size. Its own analysis has the last word.
+        return max(_fit(self.engine.memory // 64, size, many if self.many else few), 2)
 
     def _batch(self, size: int, most: int) -> int:
         """Points under one inner ``vmap``: on a CPU, as many as stay in the cache."""
@@ -65,13 +77,13 @@ class Programs:
         return Kernel(kernels.inspect, (("explain", explain),), max(width, 2), effort=0)
 
     def climb(self, density: Density) -> Kernel:
-        width = self._width(_footprint(density) + 16 * density.dim, 512, 8192)
+        width = self._width(_footprint(density) + 16 * density.dim, 512, _MOST_CHAINS)
         return Kernel(
             kernels.climb, width=width, effort=int(density.graph.work(JOINT, [0])[0] > 2**15)
         )
 
     def advance(self, density: Density, max_tree_depth: int) -> Kernel:
-        width = self._width(_footprint(density) + SEGMENT * density.dim, 512, 8192)
+        width = self._width(_footprint(density) + SEGMENT * density.dim, 512, _MOST_CHAINS)
         return Kernel(kernels.advance, (("max_tree_depth", max_tree_depth),), width, effort=2)
 
     def temper(self, density: Density, num_rungs: int, max_tree_depth: int) -> Kernel:
@@ -97,11 +109,11 @@ class Programs:
         group = _fit(
             2**22 if self.engine.accelerated else 2**14, SEGMENT * largest, self.chunk // 8
         )
-        options = (("columns", tuple(sorted(cells.varying))), ("group", group))
+        options = (("columns", tuple(sorted(cells.varying))), ("batch_size", group))
         size = SEGMENT * max(group * largest, _footprint(cells.density))
         rows = np.minimum(np.arange(start, start + self.chunk), stop - 1)
         shared = replace(cells.take(rows), varying=frozenset(), size=len(segments))
-        lanes = segments, log_mixture, np.full(len(segments), -((start - stop) // group))
+        lanes = segments, log_mixture, np.full(len(segments), stop - start)
         return Kernel(kernels.weigh, options, self._width(size, 64, 64)), shared, lanes
 
     def weigh_cells(

@@ -13,6 +13,7 @@ from jaxbf._model import Cells, Part
 from jaxbf._model.density import JOINT
 from jaxbf._model.readout import join
 from jaxbf._model.sites import transform_of
+from jaxbf.results import Posterior
 
 _MIN_DRAWS = 100
 _MAX_SCORE, _SUSPECT_SCORE = 7.0, 4.0
@@ -63,6 +64,8 @@ def log_joint(job: Job, cell: Cells, points: np.ndarray) -> np.ndarray:
 
 
 def _unpack(source: Any) -> tuple[Mapping[str, Any], Any]:
+    if isinstance(source, Posterior):
+        return source.draws, source.diverging
     if hasattr(source, "get_samples"):
         if source.last_state is None:
             raise ModelError("This MCMC object has no draws yet. Call its run method first.")

@@ -1,9 +1,8 @@
 """Posterior draws that know their model."""
 
-import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -27,17 +26,16 @@ from jaxbf._estimate.funnels import Funnel, non_centre
 from jaxbf._estimate.job import Job, open_job
 from jaxbf._model import Model, Part, trace_models
 from jaxbf._settings import NUTS
-from jaxbf.results._display import Printable, Report
+from jaxbf.results import Posterior
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _DEFAULT_SAMPLES = 1000
-_ROWS_SHOWN = 20
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Fit(Printable):
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Fit(Posterior):
     """Draws from a model's posterior. Every verb takes a fit in place of its model.
 
     Attributes
@@ -56,19 +54,9 @@ class Fit(Printable):
     """
 
     model: Model
-    draws: Mapping[str, np.ndarray]
-    diverging: np.ndarray
     positions: np.ndarray
-    seed: int | None
-    diagnostics: Mapping[str, Any]
-    problems: tuple[str, ...]
     part: Part
     is_proven: bool = True
-
-    @property
-    def reliable(self) -> bool:
-        """Whether every diagnostic passed."""
-        return not self.problems
 
     @property
     def is_vetted(self) -> bool:
@@ -82,8 +70,8 @@ class Fit(Printable):
         Parameters
         ----------
         draws
-            A NumPyro ``MCMC`` object that has run, ArviZ data with a posterior group, or a
-            dictionary with a (chain, draw, ...) array for each latent site.
+            A NumPyro ``MCMC`` object that has run, ArviZ data with a posterior group, a loaded
+            fit, or a dictionary with a (chain, draw, ...) array for each latent site.
 
         Raises
         ------
@@ -119,12 +107,11 @@ class Fit(Printable):
 
     def summary(self) -> "pd.DataFrame":
         """A row for each scalar: moments, quantiles, rank-normalised R-hat, ESS, divergences."""
-        return self._summary.copy()
+        if not self.statistics:
+            self.statistics.update(self._summarise())
+        return super().summary()
 
-    @functools.cached_property
-    def _summary(self) -> "pd.DataFrame":
-        import pandas as pd
-
+    def _summarise(self) -> dict[str, Any]:
         names = [
             f"{site}[{','.join(map(str, index))}]" if index else site
             for site, array in self.draws.items()
@@ -140,38 +127,12 @@ class Fit(Printable):
         table |= dict(zip(("2.5%", "50%", "97.5%"), quantiles, strict=True))
         varies = np.where(np.ptp(flat, axis=1) > 0, 1, np.nan)
         table |= {"r_hat": rhat * varies, "ess_bulk": bulk * varies, "ess_tail": tail * varies}
-        return pd.DataFrame(table | {"divergences": int(self.diverging.sum())}, index=names)
+        return table | {"divergences": int(self.diverging.sum()), "index": names}
 
-    def to_arviz(self) -> Any:
-        """The draws as ArviZ data: ``InferenceData`` in ArviZ 0, a ``DataTree`` from ArviZ 1."""
-        try:
-            import arviz
-        except ImportError:
-            raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
-        groups: Any = {"posterior": dict(self.draws), "sample_stats": {"diverging": self.diverging}}
-        return (
-            arviz.from_dict(**groups)
-            if arviz.__version__.startswith("0.")
-            else arviz.from_dict(groups)
-        )
-
-    def _report(self) -> Report:
-        num_chains, num_draws = self.diverging.shape
-        table = self._summary.drop(columns="divergences").head(_ROWS_SHOWN)
-        formats = dict.fromkeys(table.columns, "{:.3g}") | {"r_hat": "{:.3f}"}
-        formats |= dict.fromkeys(["ess_bulk", "ess_tail"], "{:.0f}")
-        table = table.apply(lambda column: column.map(formats[column.name].format))
-        seed = "adopted" if self.seed is None else f"seed {self.seed}"
-        shown = f", of which {_ROWS_SHOWN} are shown" if len(self._summary) > _ROWS_SHOWN else ""
-        facts = [
-            ("draws", f"{num_chains} chains of {num_draws:,}, {seed}"),
-            ("quantities", f"{len(self._summary):,}{shown}"),
-            ("divergences", f"{self.diverging.sum():,}"),
-            ("verdict", "NOT RELIABLE" if self.problems else "reliable"),
-        ]
-        return Report(
-            f"Posterior of {self.model.name}", facts, self.problems, table.reset_index(names="")
-        )
+    def save(self, path: str | os.PathLike) -> None:
+        """Write all but the model, as a `Posterior`."""
+        self.summary()
+        Posterior(**{f.name: getattr(self, f.name) for f in fields(Posterior)}).save(path)
 
 
 def fit(
@@ -265,4 +226,16 @@ def _assemble(
     problems = tuple(problem.text for problem in judge(diagnostics))
     for array in (positions, diverging, *jax.tree.leaves(draws)):
         array.flags.writeable = False
-    return Fit(model, draws, diverging, positions, seed, diagnostics, problems, part)
+    return Fit(
+        name=model.name,
+        model=model,
+        draws=draws,
+        diverging=diverging,
+        positions=positions,
+        seed=seed,
+        settings={} if seed is None else {"sampler": job.provenance["settings"]["sampler"]},
+        diagnostics=diagnostics,
+        problems=problems,
+        statistics={},
+        part=part,
+    )

@@ -58,7 +58,7 @@ class Mixture:
     """
 
     def __init__(self, job: Job, targets: Cells, anchors: Mapping[int, Anchor]) -> None:
-        self._job, self._targets = job, targets
+        self._job = job
         self.cells, self.anchors = np.array(list(anchors)), list(anchors.values())
         kept = [np.concatenate(anchor.tally.kept, axis=1) for anchor in self.anchors]
         self._segments = np.concatenate([draws.reshape(-1, *draws.shape[2:]) for draws in kept])
@@ -93,18 +93,34 @@ class Mixture:
             result = core.reweight(weights, self._membership)
         return result._replace(influence=np.pad(result.influence, ((0, 0), (0, len(self.cells)))))
 
-    def reweight(self, cells: np.ndarray) -> PooledCells:
-        """Estimates for the given cells. Anchors among them get their reconciled constants."""
-        weights, finite = self._job.programs.weigh_cells(
-            self._targets.take(cells), self._segments, self._log_mixture
-        )
-        self.has_walls |= not finite.all()
+    def reweight(self, targets: Cells, cells: np.ndarray | None = None) -> PooledCells:
+        """Estimates for some targets.
+
+        ``cells`` are their numbers, if they are among those that the mixture was made for. Then
+        anchors get their reconciled constants.
+        """
+        step = self._job.programs.chunk
+        pieces = []
+        for start in range(0, targets.size, step):
+            rows = np.arange(start, min(start + step, targets.size))
+            pieces.append(
+                self._reweight(targets.take(rows), None if cells is None else cells[rows])
+            )
+            self._job.report(0)
+        return PooledCells(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def _reweight(self, targets: Cells, cells: np.ndarray | None) -> PooledCells:
+        weights, finite = self._job.programs.weigh_cells(targets, self._segments, self._log_mixture)
+        if cells is None:
+            cells = np.full(targets.size, -1)
+        else:
+            self.has_walls |= not finite.all()
         result = self._combine(weights)
         log_ml, own, share = result.log_ml, result.influence, result.share
         covered = (result.ess >= _MIN_EFFICIENCY * share @ self._num_draws) & (
             result.pareto_k <= _MAX_PARETO_K
         )
-        covered &= not self.has_walls
+        covered &= finite.all() and not self.has_walls
         rows, anchors = np.nonzero(cells[:, None] == self.cells)
         log_ml[rows], own[rows], share[rows], covered[rows] = self._log_ml[anchors], 0, 0, True
         share[rows, anchors] = 1

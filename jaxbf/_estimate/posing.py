@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxbf._checks import (
-    Problem,
     prepare_validation,
     require_same_data,
     survives_tracing,
@@ -32,20 +31,18 @@ def pose(
     names: Sequence[str] = (),
 ) -> list[Side]:
     """A side for each source, over the rows of ``columns``, checked and ready to be solved."""
-    sides = _trace(sources, columns)
-    for side, name in zip(sides, names, strict=False):
-        side.name = name
+    sides = _trace(job, sources, columns, names)
     job.expect_targets(
         sum(1 if share_draws else p.cells.size for side in sides for p in side.parts)
     )
     for side in sides:
-        for part in side.parts:
+        for index, part in enumerate(side.parts):
             prepare_validation(job.programs, part.cells)
             if part.cells.density.dim and not (
                 isinstance(side.source, Fit) or starts_from_prior(job)
             ):
                 prepare_sampling(job, part.cells.take([0]), start=False)
-            side.validate(job, part)
+            side.validate(job, index)
     if misled := [s for s in sides if not all(survives_tracing(job.programs, p) for p in s.parts)]:
         sources = [side.model.untraced() if side in misled else side.source for side in sides]
         return pose(job, sources, columns, share_draws, names)
@@ -61,11 +58,14 @@ def pose(
                 "from. Use Thermodynamic(path='reference'), or leave method out."
             )
         side.mass = mass_of(job, side)
+        side.ledger.mass = side.mass.ledger if side.mass else None
         require_normalised(job, side)
     return sides
 
 
-def _trace(sources: Sequence[Source], columns: Mapping[str, np.ndarray]) -> list[Side]:
+def _trace(
+    job: Job, sources: Sequence[Source], columns: Mapping[str, np.ndarray], names: Sequence[str]
+) -> list[Side]:
     num_rows = len(next(iter(columns.values()), [0]))
     models = [model for source in sources if (model := model_of(source)) is not None]
     known = list(dict.fromkeys(name for model in models for name in model.inputs))
@@ -74,31 +74,20 @@ def _trace(sources: Sequence[Source], columns: Mapping[str, np.ndarray]) -> list
             raise ModelError(
                 f"The grid key {key!r} is not an input of any model. {suggest(key, known)}"
             )
-    names = [model.name for model in models]
-    if len(models) == 2:
-        names = list(describe_pair(models[0], models[1], columns))
+    own = (
+        describe_pair(models[0], models[1], columns)
+        if len(models) == 2
+        else [m.name for m in models]
+    )
     # A fit's draws have no coordinates for the sites that its model fixes.
     nested = any(isinstance(source, Fit) and source.model.fixed for source in sources)
-    traced = iter(
-        zip(
-            names,
-            trace_models(models, columns, num_rows, "never" if nested else "if cheap"),
-            strict=True,
-        )
-    )
-
-    def side_of(source: Source) -> Side:
-        if not isinstance(source, MarginalLikelihood):
-            name, parts = next(traced)
-            return Side(source, name, np.full(num_rows, np.nan), np.zeros(num_rows), parts=parts)
-        log_ml, variance = np.full(num_rows, source.log_ml), np.full(num_rows, source.mcse**2)
-        problems = tuple(Problem(text, text) for text in source.problems)
-        flagged = dict.fromkeys(range(num_rows), problems) if problems else {}
-        return Side(
-            source, source.name, log_ml, variance, source.method, flagged, dict(source.diagnostics)
-        )
-
-    return [side_of(source) for source in sources]
+    parts = trace_models(models, columns, num_rows, "never" if nested else "if cheap")
+    traced = iter(zip(own, parts, strict=True))
+    found = [(s.name, []) if isinstance(s, MarginalLikelihood) else next(traced) for s in sources]
+    return [
+        Side(job, source, names[at] if names else name, own_parts, num_rows)
+        for at, (source, (name, own_parts)) in enumerate(zip(sources, found, strict=True))
+    ]
 
 
 def _require_effect(sides: Sequence[Side], columns: Mapping[str, np.ndarray]) -> None:
@@ -125,7 +114,7 @@ def _changes_density(parts: Sequence[Part], key: str) -> bool:
 
 def _require_same_data(job: Job, first: Side, second: Side) -> None:
     """Compare the data in one row for each way in which the grid can change them."""
-    variant = np.zeros((2, 2, len(first.log_ml)), int)
+    variant = np.zeros((2, 2, len(first.ledger.cell_of_row)), int)
     for side, codes in zip((first, second), variant, strict=True):
         for index, part in enumerate(side.parts):
             reaching = part.cells.density.graph.inputs_reaching(part.cells.density.observed, {})

@@ -8,6 +8,7 @@ import numpy as np
 from jaxbf._checks import undefined_priors
 from jaxbf._errors import ModelError
 from jaxbf._estimate.job import Job
+from jaxbf._estimate.ledger import Ledger
 from jaxbf._estimate.sides import Side
 from jaxbf._estimate.solving import solve
 from jaxbf._model import Part
@@ -18,9 +19,9 @@ _CHECK_PRECISION = 0.005
 
 
 def _side_of(job: Job, side: Side, parts: list[Part], num_rows: int) -> Side:
-    result = Side(side.model, side.name, np.zeros(num_rows), np.zeros(num_rows), parts=parts)
-    for part in parts:
-        result.validate(job, part)
+    result = Side(job, side.model, side.name, parts, num_rows)
+    for index in range(len(parts)):
+        result.validate(job, index)
     return result
 
 
@@ -48,7 +49,7 @@ def mass_of(job: Job, side: Side) -> Side | None:
         if (kept := _split_declared(part)[0])
         for own in part.for_model(part.model.keeping(kept))
     ]
-    return _side_of(job, side, parts, len(side.log_ml)) if parts else None
+    return _side_of(job, side, parts, len(side.ledger.cell_of_row)) if parts else None
 
 
 def require_normalised(job: Job, side: Side) -> None:
@@ -67,10 +68,10 @@ def require_normalised(job: Job, side: Side) -> None:
         mass = _side_of(job, side, few.for_model(model.keeping(kept)), few.cells.size)
         strict = replace(job, sampler=NUTS(), method=None, precision=_CHECK_PRECISION)
         solve(strict, [mass], share_draws=False)
-        _judge_mass(side, few, mass, ", ".join(map(repr, sorted(doubtful))), bool(undefined))
+        _judge_mass(few, mass.ledger, ", ".join(map(repr, sorted(doubtful))), bool(undefined))
 
 
-def _judge_mass(side: Side, few: Part, mass: Side, names: str, is_undefined: bool) -> None:
+def _judge_mass(few: Part, mass: Ledger, names: str, is_undefined: bool) -> None:
     remedy = (
         "Its arguments are invalid for some values of its parents: give those priors that keep "
         "them valid."
@@ -79,7 +80,7 @@ def _judge_mass(side: Side, few: Part, mass: Side, names: str, is_undefined: boo
         "a mixture that needs support=, or a SimplexToOrderedTransform whose anchor is not 0."
     )
     for cell, (log_mass, variance) in enumerate(zip(mass.log_ml, mass.variance, strict=True)):
-        problems = mass.problems.get(cell, ())
+        problems = mass.problems_at(cell)
         if not abs(log_mass) <= 5 * np.sqrt(variance) + (0.1 if problems else 0.002):
             raise ModelError(
                 f"In {few.describe(cell)}, the prior of {names} does not integrate to 1: the log "
@@ -110,7 +111,7 @@ def require_shared_improper(job: Job, sides: Sequence[Side]) -> None:
 def _profile_improper(job: Job, side: Side) -> np.ndarray:
     """The improper sites' values and log prior at a few points, in a few rows."""
     profile = []
-    for row in np.unique(np.linspace(0, len(side.log_ml) - 1, 4).astype(int)):
+    for row in np.unique(np.linspace(0, len(side.ledger.cell_of_row) - 1, 4).astype(int)):
         part = next(part for part in side.parts if row in part.rows)
         one = part.only(part.cell_of_row[part.rows == row])
         (prior,) = one.for_model(part.model.keeping(_split_declared(part)[1]))

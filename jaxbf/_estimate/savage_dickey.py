@@ -69,7 +69,7 @@ def savage_dickey(
             fields = ratio_of(estimate(job, [fit, null]))
             fields["method"] += ", since the draws cannot give the ordinate"
         result = SavageDickey(
-            **fields, seed=job.seed, ordinates=_ordinates(job, fit, null, list(values))
+            **fields | job.provenance, ordinates=_ordinates(job, fit, null, list(values))
         )
     warn_of(result.problems)
     return result

@@ -1,45 +1,40 @@
-"""Estimate every cell of some sides, to a joint precision."""
+"""Estimate every cell of some sides, step by step, to a joint precision."""
 
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxbf._checks import (
-    judge,
-)
-from jaxbf._estimate import bridging, tempering
+from jaxbf._estimate import bridging
 from jaxbf._estimate.anchor import Anchor
 from jaxbf._estimate.chains import Chains, prepare_sampling
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job
+from jaxbf._estimate.ledger import Entry
 from jaxbf._estimate.mixture import prepare_reweighting
-from jaxbf._estimate.pool import DIAGNOSTICS, Pool
+from jaxbf._estimate.planning import Task, divide_pool, plan_pass, share_budget
+from jaxbf._estimate.pool import Pool
 from jaxbf._estimate.settling import settle
 from jaxbf._estimate.sides import Side
-from jaxbf._model import Part
 from jaxbf._settings import Bridge, Thermodynamic
 
+# The anchors of a large pool see only some of its cells, and must leave room for the rest.
+_FOCUS_MARGIN = 0.85
 
-def solve(job: Job, sides: Sequence[Side], share_draws: bool = True) -> None:
-    """Fill in the sides' estimates."""
-    terms = [*sides, *(side.mass for side in sides if side.mass)]
-    while True:
-        for index, side in enumerate(terms):
-            side.pools = [
-                _pool(job, index, side, p, share_draws) for p in side.parts if p.cells.density.dim
-            ]
-        try:
-            _run(job, terms, pairwise=len(sides) > 2)
-            break
-        except Funnel as funnel:
-            for side in terms:
-                side.avoid(funnel)
-    for side in terms:
-        _collect(job, side)
-    for side in sides:
-        side.divide_by_mass()
+
+class Journal:
+    """Where finished work goes, and which work is this process's. By default: nowhere, and all."""
+
+    def record(self, side: int, entry: Entry) -> None:
+        """Take note of news in the ledger of a side."""
+
+    def claim(self, number: int) -> bool:
+        """Whether a numbered piece of work falls to this process."""
+        return True
+
+    def end_pass(self, owned: Sequence[tuple[int, np.ndarray]]) -> None:
+        """Bring the ledgers up to date, given the sides and cells that fell to this process."""
 
 
 def starts_from_prior(job: Job) -> bool:
@@ -47,103 +42,162 @@ def starts_from_prior(job: Job) -> bool:
     return isinstance(job.method, Thermodynamic) and job.method.path == "prior"
 
 
-def _pool(job: Job, index: int, side: Side, part: Part, share_draws: bool) -> Pool:
-    def make_anchor(cell: int) -> Anchor:
-        rng = job.stream(index, part.cells.digest(cell))
-        chains = Chains(part.cells.take([cell]), rng, job.sampler.target_accept_prob)
-        anchor = Anchor(
-            chains, (job.method or Bridge()).max_draws, isinstance(job.method, Thermodynamic)
+def solve(
+    job: Job, sides: Sequence[Side], share_draws: bool = True, journal: Journal | None = None
+) -> None:
+    """Fill in the sides' ledgers. What they already hold is not done again."""
+    _Solver(job, sides, share_draws, journal or Journal()).run()
+
+
+class _Solver:
+    def __init__(
+        self, job: Job, sides: Sequence[Side], share_draws: bool, journal: Journal
+    ) -> None:
+        self.job, self.share_draws, self.journal = job, share_draws, journal
+        self.sides = [*sides, *(side.mass for side in sides if side.mass)]
+        self.steps = plan_pass(job, self.sides, 0, share_draws)
+        self.number, self.budget = 0, job.precision**2
+        self.frugal: set[int] = set()
+        if len(sides) > 2:
+            # Any two models may be compared, and each may come with the mass of its prior.
+            self.shares = np.full(len(self.sides), self.budget / (2 if sides == self.sides else 4))
+            return
+        # A finished estimate cannot be improved, and may not starve the others either.
+        given = sum(side.ledger.worst for side in sides if not side.parts)
+        self.budget = max(self.budget - given, self.budget / 4)
+        self.shares = share_budget(self.sides, self.steps, self.budget)
+        # These sides end in the first step, so what they leave unused is known to all the others.
+        later = {t.side for at, step in enumerate(self.steps) for t in step if at or t.is_pooled}
+        self.frugal = set(range(len(self.sides))) - later
+
+    def run(self) -> None:
+        while self.steps:
+            owned: list[tuple[int, np.ndarray]] = []
+            tickets = itertools.count()
+            for step in self.steps:
+                self._take(step, lambda: self.journal.claim(next(tickets)), owned)  # noqa: B023
+            self.journal.end_pass(owned)
+            self.number += 1
+            self.steps = plan_pass(self.job, self.sides, self.number, self.share_draws)
+
+    def _take(self, step: list[Task], claim_fn: Callable[[], bool], owned: list) -> None:
+        """Do this process's part of a step: perhaps its anchors, and some of its blocks."""
+        focused, blocks = [], []
+        for at, task in enumerate(step):
+            part = self.sides[task.side].parts[task.part]
+            focus, rest = divide_pool(part, task, self.job.programs.block_size)
+            focused.append(task._replace(cells=focus))
+            blocks += [(at, task._replace(cells=cells)) for cells in rest if claim_fn()]
+        is_mine = claim_fn() or (step is self.steps[0] and self.number == 0)
+        mine = [*focused * is_mine, *(block for _, block in blocks)]
+        owned += [(task.side, self._numbers(task)) for task in mine]
+        if not any(map(self._is_open, mine)):
+            return
+        margins = [
+            1 if len(a.cells) == len(b.cells) else _FOCUS_MARGIN
+            for a, b in zip(step, focused, strict=True)
+        ]
+        pools = self._sample(focused, margins)
+        for at, block in blocks:
+            if self._is_open(block):
+                cells = self.sides[block.side].parts[block.part].cells.take(block.cells)
+                self._enter(block, pools[at].reach(cells, self._allowed(block.side, {})))
+
+    def _numbers(self, task: Task) -> np.ndarray:
+        return self.sides[task.side].offsets[task.part] + task.cells
+
+    def _is_open(self, task: Task) -> bool:
+        ledger, cells = self.sides[task.side].ledger, self._numbers(task)
+        return bool(np.any((ledger.passes[cells] <= self.number) & ~ledger.done[cells]))
+
+    def _enter(self, task: Task, entry: Entry) -> None:
+        ledger, cells = self.sides[task.side].ledger, self._numbers(task)
+        entry = entry._replace(
+            cells=cells,
+            passes=np.full(len(cells), self.number + 1),
+            problems={int(cells[at]): own for at, own in entry.problems.items()},
+            non_centred=tuple(sorted(ledger.non_centred)),
         )
-        if isinstance(side.source, Fit) and not part.settings and not part.static:
-            anchor.adopted = side.source.positions_for(job, part)
-            anchor.proven = side.source.is_proven
-            anchor.vetted = side.source.is_vetted
-            anchor.adopted_divergent = side.source.diagnostics["divergent"]
-        return anchor
+        self.job.report_cells(ledger.enter(entry))
+        self.journal.record(task.side, entry)
 
-    pool = Pool(job, part, make_anchor, share_draws)
-    if not isinstance(side.source, Fit) and not starts_from_prior(job):
-        prepare_sampling(job, part.cells.take([0]))
-    return pool
+    def _allowed(self, side: int, worst: dict[int, float]) -> float:
+        """A side's share of the variance, and what frugal sides leave of theirs."""
+        return self.shares[side] + sum(
+            max(self.shares[at] - worst.get(at, self.sides[at].ledger.worst), 0)
+            for at in self.frugal
+            # The slack goes to one side only.
+            if at != side and len(self.sides) == 2
+        )
 
+    def _sample(self, tasks: list[Task], margins: list[float]) -> list[Pool]:
+        """Sample the tasks together, and enter what comes of it."""
+        try:
+            pools = [self._pool(task) for task in tasks]
+            self._refine(tasks, pools, margins)
+        except Funnel as funnel:
+            for task in tasks:
+                side = self.sides[task.side]
+                if side.parts[task.part].cells.density is funnel.density:
+                    side.ledger.non_centred |= funnel.sites
+        except MemoryError:
+            if any(task.is_pooled for task in tasks) or all(len(t.cells) == 1 for t in tasks):
+                raise
+            tasks = [
+                task._replace(cells=half)
+                for task in tasks
+                for half in np.array_split(task.cells, min(len(task.cells), 2))
+            ]
+            pools = []
+            for task in tasks:
+                self._sample([task], [1])
+            return pools
+        else:
+            for task, pool in zip(tasks, pools, strict=True):
+                self._enter(task, pool.entry())
+                if self.sides[task.side].ledger.size == 1:
+                    self.sides[task.side].ledger.details = pool.anchors[0].diagnostics
+            return pools
+        return self._sample(tasks, margins)
 
-def _run(job: Job, sides: Sequence[Side], pairwise: bool) -> None:
-    pools = [pool for side in sides for pool in side.pools]
-    for pool in pools:
-        if not isinstance(job.method, Thermodynamic):
-            bridging.prepare_bridge(job, pool.part.cells.take([0]))
-        if pool.anchors:
-            prepare_reweighting(job, pool.part.cells)
-    budget = job.precision**2
-    # A finished estimate cannot be improved, and may not starve the others either.
-    if not pairwise:
-        budget = max(budget - sum(s.variance[0] for s in sides if not s.parts), budget / 4)
-    while pools:
-        for pool in pools:
-            pool.admit(
-                _room(job, pool) // len([p for p in pools if p.waiting or p.solos] or [0]) + 1
+    def _pool(self, task: Task) -> Pool:
+        job, side = self.job, self.sides[task.side]
+        whole = side.part_to_sample(task.part)
+        part, fit = whole.only(task.cells), side.source if isinstance(side.source, Fit) else None
+
+        def make_anchor(cell: int) -> Anchor:
+            rng = job.stream(task.side, part.cells.digest(cell))
+            chains = Chains(part.cells.take([cell]), rng, job.sampler.target_accept_prob)
+            anchor = Anchor(
+                chains, (job.method or Bridge()).max_draws, isinstance(job.method, Thermodynamic)
             )
-        settle(job, [anchor for pool in pools for anchor in pool.live])
-        for pool in pools:
-            pool.update()
-        limits = _limits(sides, budget, pairwise)
-        if any([pool.refine(*limits[pool]) for pool in pools]):  # noqa: C419
-            continue
-        if not any([pool.survey(limits[pool][0]) for pool in pools]):  # noqa: C419
-            break
-    for pool, (allowed, _) in _limits(sides, budget, pairwise).items():
-        for cell in np.flatnonzero(pool.variance > allowed).tolist():
-            pool.problems[cell] = pool.problems.get(cell) or judge(
-                {"shortfall": pool.variance[cell] / allowed}
-            )
+            if fit is not None and not part.settings and not part.static:
+                anchor.adopted = fit.positions_for(job, whole)
+                anchor.proven, anchor.vetted = fit.is_proven, fit.is_vetted
+                anchor.adopted_divergent = fit.diagnostics["divergent"]
+            return anchor
 
+        if fit is None and not starts_from_prior(job):
+            prepare_sampling(job, part.cells.take([0]))
+        return Pool(job, part, make_anchor, task.is_pooled)
 
-def _room(job: Job, pool: Pool) -> int:
-    """How many solos fit in memory at once."""
-    dim = pool.part.cells.density.dim
-    numbers = 3 * bridging.MAX_TRAINING_DRAWS * (dim + 8)
-    return min(2**31 // numbers, 1023) if job.engine.accelerated else min(2**26 // numbers, 63)
-
-
-def _limits(
-    sides: Sequence[Side], budget: float, pairwise: bool
-) -> dict[Pool, tuple[float, float]]:
-    """Share the variance out among the sides. What one leaves unused, the others may take."""
-    if pairwise:
-        # Any two models may be compared, and each may come with the mass of its prior.
-        share = budget / (4 if any(side.mass for side in sides) else 2)
-        return {pool: (share, share) for side in sides for pool in side.pools}
-    # Precision is cheap on a side with few sampled cells, so that side is asked for more of it.
-    weights = np.array([math.sqrt(sum(p.effective_size for p in side.pools)) for side in sides])
-    shares = budget * weights / max(weights.sum(), 1)
-    used = np.minimum(
-        shares, [max((pool.worst for pool in side.pools), default=0) for side in sides]
-    )
-    return {
-        pool: (budget - used.sum() + own, share)
-        for side, own, share in zip(sides, used, shares, strict=True)
-        for pool in side.pools
-    }
-
-
-def _collect(job: Job, side: Side) -> None:
-    if not side.pools:
-        return
-    num_rows = len(side.log_ml)
-    side.diagnostics = {name: np.full(num_rows, np.nan) for name in DIAGNOSTICS}
-    side.diagnostics["sampled"] = np.zeros(num_rows, bool)
-    for pool in side.pools:
-        rows, cells = pool.part.rows, pool.part.cell_of_row
-        side.log_ml[rows], side.variance[rows] = pool.log_ml[cells], pool.variance[cells]
-        for name, values in (pool.diagnostics | {"sampled": pool.sampled}).items():
-            side.diagnostics[name][rows] = values[cells]
-        flagged = np.isin(cells, [cell for cell, problems in pool.problems.items() if problems])
-        side.problems |= {
-            int(r): pool.problems[c] for r, c in zip(rows[flagged], cells[flagged], strict=True)
-        }
-    names = {
-        False: f"bridge sampling ({'Warp-III' if bridging.settings_of(job).warp else 'normal'})",
-        True: f"thermodynamic integration ({tempering.settings_of(job).path} path)",
-    }
-    used = {tempered for pool in side.pools for tempered in pool.tempered[pool.sampled].tolist()}
-    side.method = " and ".join(names[tempered] for tempered in sorted(used))
+    def _refine(self, tasks: list[Task], pools: list[Pool], margins: list[float]) -> None:
+        for task, pool in zip(tasks, pools, strict=True):
+            if not isinstance(self.job.method, Thermodynamic):
+                bridging.prepare_bridge(self.job, pool.part.cells.take([0]))
+            if task.is_pooled:
+                prepare_reweighting(self.job, pool.part.cells)
+        while True:
+            settle(self.job, [anchor for pool in pools for anchor in pool.anchors.values()])
+            worst: dict[int, float] = {}
+            for task, pool in zip(tasks, pools, strict=True):
+                pool.update()
+                worst[task.side] = max(worst.get(task.side, 0), pool.worst)
+            limits = [self._allowed(task.side, worst) for task in tasks]
+            aims = list(zip(pools, np.multiply(limits, margins), strict=True))
+            if any([pool.refine(aim) for pool, aim in aims]):  # noqa: C419
+                continue
+            if not any([pool.survey(aim) for pool, aim in aims]):  # noqa: C419
+                break
+        for pool, limit in zip(pools, limits, strict=True):
+            pool.close(limit)

@@ -194,7 +194,9 @@ def _tune(job: Job, group: Sequence[Anchor]) -> None:
     _sweep(job, group, SEGMENT // 2, adapt=True)
     for anchor in group:
         path, steps = anchor.path, anchor.path.ladders.step_size
-        pooled = np.broadcast_to(np.quantile(steps, 0.35, axis=0), steps.shape)
+        pooled = np.quantile(steps, 0.35, axis=0)
+        # No step is small enough for a cliff, and swaps carry states past it anyway.
+        pooled = np.broadcast_to(np.maximum(pooled, min(pooled[0], pooled[-1]) / 16), steps.shape)
         anchor.path = Path(
             path.base, path.ladders._replace(step_size=pooled, climbing=np.zeros(steps.shape, bool))
         )
@@ -209,6 +211,9 @@ def _adapt(job: Job, path: Path, seen: core.Sweeps, count: int) -> bool:
         fitted = (moves / 2 / np.maximum(gradients, 0.1 / moves)) ** 0.25
     old = ladders.scale[0]
     scale = np.clip(np.where(np.isfinite(fitted), fitted, old), old / 100, old * 100)
+    # At a cliff a few huge gradients shrink the scale, which then shrinks the moves, and so on.
+    # No rung is truly much narrower than both ends of the path.
+    scale = np.maximum(scale, np.minimum(scale[0], scale[-1]) / 2)
     change = np.log(scale / old)
     step_size = np.clip(
         np.median(ladders.step_size, axis=0) * np.exp(-change.mean(axis=1)), 1e-3, 1

@@ -10,8 +10,9 @@ from jaxbf._checks import warn_of
 from jaxbf._errors import ModelError, suggest
 from jaxbf._estimate.curves import divide_curves
 from jaxbf._estimate.job import Job, open_job
+from jaxbf._estimate.ledger import describe
 from jaxbf._estimate.posing import pose
-from jaxbf._estimate.sides import Side, Source, describe_method, factors_of
+from jaxbf._estimate.sides import Side, Source
 from jaxbf._estimate.solving import solve
 from jaxbf._settings import NUTS, Method
 from jaxbf.results import BayesFactor, Comparison, MarginalLikelihood, Sensitivity
@@ -56,15 +57,13 @@ def marginal_likelihood(
     with open_job(sampler, seed, progress, method, precision) as job:
         (side,) = estimate(job, [model_or_fit])
         result = MarginalLikelihood(
-            log_ml=float(side.log_ml[0]),
-            mcse=math.sqrt(side.variance[0]),
+            log_ml=float(side.ledger.log_ml[0]),
+            mcse=math.sqrt(side.ledger.variance[0]),
             name=side.name,
             observations=side.data(job),
-            problems=tuple(problem.text for problem in side.problems.get(0, ())),
-            method=side.method,
-            factors=factors_of([side]),
-            seed=job.seed,
-            diagnostics=side.summary(),
+            problems=tuple(problem.text for problem in side.ledger.problems_at()),
+            diagnostics=side.ledger.summary(),
+            **describe([side.ledger]) | job.provenance,
         )
     warn_of(result.problems)
     return result
@@ -96,22 +95,23 @@ def bayes_factor(
         result = divide_curves(numerator, denominator)
     else:
         with open_job(sampler, seed, progress, method, precision) as job:
-            result = BayesFactor(**ratio_of(estimate(job, [numerator, denominator])), seed=job.seed)
+            result = BayesFactor(
+                **ratio_of(estimate(job, [numerator, denominator])) | job.provenance
+            )
     warn_of(result.problems)
     return result
 
 
 def ratio_of(sides: Sequence[Side]) -> dict[str, Any]:
     """The fields of the Bayes factor of one side over another."""
-    top, bottom = sides
+    top, bottom = (side.ledger for side in sides)
     return {
         "log_bf": float(top.log_ml[0] - bottom.log_ml[0]),
         "mcse": math.sqrt(top.variance[0] + bottom.variance[0]),
         "numerator": top.name,
         "denominator": bottom.name,
         "problems": _problems(sides),
-        "method": describe_method(sides),
-        "factors": factors_of(sides),
+        **describe([top, bottom]),
         "diagnostics": {"numerator": top.summary(), "denominator": bottom.summary()},
     }
 
@@ -152,20 +152,19 @@ def compare(
     weights = _read_prior(prior, list(models))
     with open_job(sampler, seed, progress, method, precision) as job:
         sides = estimate(job, list(models.values()), names=names)
-    log_ml = np.array([side.log_ml[0] for side in sides])
+    ledgers = [side.ledger for side in sides]
+    log_ml = np.array([ledger.log_ml[0] for ledger in ledgers])
     result = Comparison(
         names=tuple(names),
         against=against,
         prior=weights,
         log_ml=np.full_like(log_ml, np.nan) if sides[0].improper else log_ml,
         log_bf=log_ml - log_ml[names.index(against)],
-        factors=factors_of(sides),
-        log_ml_mcse=np.sqrt([side.variance[0] for side in sides]),
-        sound=np.array([not side.problems for side in sides]),
+        log_ml_mcse=np.sqrt([ledger.variance[0] for ledger in ledgers]),
+        sound=np.array([not ledger.problems_at() for ledger in ledgers]),
         problems=_problems(sides),
-        method=describe_method(sides),
-        seed=job.seed,
-        diagnostics={side.name: side.summary() for side in sides},
+        diagnostics={ledger.name: ledger.summary() for ledger in ledgers},
+        **describe(ledgers) | job.provenance,
     )
     warn_of(result.problems)
     return result
@@ -183,4 +182,4 @@ def _read_prior(prior: Any, names: list[str]) -> np.ndarray:
 
 
 def _problems(sides: Sequence[Side]) -> tuple[str, ...]:
-    return tuple(f"{side.name}: {p.text}" for side in sides for p in side.problems.get(0, ()))
+    return tuple(f"{side.name}: {p.text}" for side in sides for p in side.ledger.problems_at())

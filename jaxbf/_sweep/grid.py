@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbf._errors import ModelError
 from jaxbf._model.inputs import is_number, tidy
+from jaxbf._model.model import brief
 from jaxbf.results._sensitivity import RESERVED
 
 MAX_CELLS = 20_000_000
@@ -23,6 +24,14 @@ class Grid(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         lengths = tuple(len(values) for values in self.values.values())
         return lengths[:1] if self.is_table else lengths
+
+    def describe(self, row: int) -> str:
+        """The values in one cell, for a message."""
+        indices: Any = (
+            [row] * len(self.values) if self.is_table else np.unravel_index(row, self.shape)
+        )
+        pairs = zip(self.values.items(), indices, strict=True)
+        return ", ".join(f"{key}={brief(values[at])}" for (key, values), at in pairs)
 
     def columns(self) -> dict[str, np.ndarray]:
         """Each key's value in every cell, with the last axis moving fastest."""

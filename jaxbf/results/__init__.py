@@ -1,4 +1,4 @@
-"""Frozen results, and how they print."""
+"""Frozen results, how they print, and how they are saved."""
 
 from jaxbf.results._comparison import Comparison
 from jaxbf.results._estimates import (
@@ -9,6 +9,7 @@ from jaxbf.results._estimates import (
     Ordinates,
     SavageDickey,
 )
+from jaxbf.results._posterior import Posterior
 from jaxbf.results._sensitivity import NormalEffects, Sensitivity
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "NormalEffects",
     "Observations",
     "Ordinates",
+    "Posterior",
     "SavageDickey",
     "Sensitivity",
 ]

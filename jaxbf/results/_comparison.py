@@ -8,12 +8,14 @@ from scipy.special import softmax
 
 from jaxbf.results._display import Report, exponential, with_error
 from jaxbf.results._estimates import Estimate, exp
+from jaxbf.results._files import storable
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
 
+@storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Comparison(Estimate):
     """Arrays with an entry for each of ``names``.

@@ -1,13 +1,14 @@
 """A marginal likelihood and a Bayes factor, each with its error and its verdict."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxbf.results._display import Printable, Report, exponential, with_error
+from jaxbf.results._display import Report, exponential, with_error
+from jaxbf.results._files import storable
+from jaxbf.results._result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _JEFFREYS = ((100, "decisive"), (32, "very strong"), (10, "strong"), (3, "substantial"))
 
 
+@storable
 class Observations(NamedTuple):
     """The data behind a likelihood: sorted values, sorted binomial trials, and factors' names."""
 
@@ -26,32 +28,22 @@ class Observations(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Estimate(Printable):
-    """What every estimate carries.
+class Estimate(Result):
+    """What every estimate carries, beside the verdict and the provenance of a `Result`.
 
     Attributes
     ----------
     mcse
         The Monte Carlo standard error, on the log scale.
-    problems
-        Reasons for doubt, each with what to do.
-    method, seed, diagnostics
-        How it was made, the seed that repeats it, and the numbers behind the verdict.
+    method
+        How it was made.
     factors
         The factors that were counted as likelihood, with whatever constants they have.
     """
 
     mcse: Any
-    problems: tuple[str, ...]
     method: str
-    seed: int | None
-    diagnostics: Mapping[str, Any]
     factors: tuple[str, ...] = ()
-
-    @property
-    def reliable(self) -> Any:
-        """Whether every diagnostic passed."""
-        return not self.problems
 
     def _columns(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -84,6 +76,7 @@ class Estimate(Printable):
         return self.to_frame().to_xarray().isel(index=0, drop=True).assign_attrs(self._provenance())
 
 
+@storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class MarginalLikelihood(Estimate):
     """The log marginal likelihood ``log_ml`` of the model called ``name``."""
@@ -100,6 +93,7 @@ class MarginalLikelihood(Estimate):
         return Report(f"Marginal likelihood of {self.name}", facts, self.problems)
 
 
+@storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class BayesFactor(Estimate):
     """The log Bayes factor ``log_bf`` of the model ``numerator`` over the model ``denominator``."""
@@ -161,6 +155,7 @@ class BayesFactor(Estimate):
         )
 
 
+@storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class NormalEffect(BayesFactor):
     """A Bayes factor from a published estimate, with the effect's normal posterior."""
@@ -180,6 +175,7 @@ class NormalEffect(BayesFactor):
         ]
 
 
+@storable
 class Ordinates(NamedTuple):
     """A scalar site's prior on a grid of values, its posterior draws, and its prior at the null."""
 
@@ -191,6 +187,7 @@ class Ordinates(NamedTuple):
     draws: np.ndarray
 
 
+@storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class SavageDickey(BayesFactor):
     """A Bayes factor of a model over its point null.

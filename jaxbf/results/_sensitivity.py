@@ -9,6 +9,7 @@ import numpy as np
 from jaxbf._model.model import brief
 from jaxbf.results._display import Report, decimals, exponential
 from jaxbf.results._estimates import Estimate, Observations, exp
+from jaxbf.results._files import storable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +19,7 @@ RESERVED = ("bf", "log_bf", "log_ml", "mcse", "reliable", "problems", "point")
 _ROWS_SHOWN = 15
 
 
+@storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Sensitivity(Estimate):
     """Marginal likelihoods, and Bayes factors, over a grid.
@@ -125,6 +127,7 @@ class Sensitivity(Estimate):
         return Report(f"{title}, by {', '.join(self.grid)}", facts, self.problems, table)
 
 
+@storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class NormalEffects(Sensitivity):
     """Bayes factors from a published estimate, with each prior's normal posterior."""

@@ -1,0 +1,77 @@
+"""Time and peak memory as a sweep grows tenfold in cells, rows or draws, with every cell checked.
+
+    python -m benchmarks.scaling
+
+Each line is a new process. Its time is that of a second call, so it leaves out compilation.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from scipy import stats
+
+import jaxbf as bf
+
+JOBS = {
+    "100 x 100 cells": {"shape": [100, 100]},
+    "316 x 316 cells": {"shape": [316, 316]},
+    "1,000 x 1,000 cells": {"shape": [1000, 1000]},
+    "50 cells, own chains": {"shape": [10, 5], "share_draws": False},
+    "500 cells, own chains": {"shape": [25, 20], "share_draws": False},
+    "2,000 rows": {"shape": [10, 10], "rows": 2000},
+    "20,000 rows": {"shape": [10, 10], "rows": 20_000},
+    "16,384 draws": {"shape": [30, 30], "draws": 2048},
+    "163,840 draws": {"shape": [30, 30], "draws": 20_480},
+}
+
+
+def counts_model(counts, shape=1.0, rate=1.0):
+    numpyro.sample(
+        "counts", dist.Poisson(numpyro.sample("mean", dist.Gamma(shape, rate))), obs=counts
+    )
+
+
+def run(shape, rows=10, draws=None, share_draws=True):
+    counts = np.random.default_rng(0).poisson(2, rows)
+    model = bf.Model(counts_model, counts)
+
+    def sweep(shape):
+        grid = {"shape": np.geomspace(0.5, 20, shape[0]), "rate": np.geomspace(0.1, 10, shape[1])}
+        sampler = bf.NUTS(num_samples=draws)
+        return bf.sensitivity(model, grid=grid, share_draws=share_draws, sampler=sampler, seed=1)
+
+    sweep([3, 3])
+    start = time.perf_counter()
+    result = sweep(shape)
+    seconds = time.perf_counter() - start
+    a, b = result.grid["shape"][:, None], result.grid["rate"]
+    joint = stats.gamma.logpdf(2, a, scale=1 / b) + stats.poisson.logpmf(counts, 2).sum()
+    errors = result.log_ml - joint + stats.gamma.logpdf(2, a + counts.sum(), scale=1 / (b + rows))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return [
+        seconds,
+        peak / (2**30 if sys.platform == "darwin" else 2**20),
+        np.abs(errors).max(),
+        np.abs(errors / result.mcse).max(),
+        int((~result.reliable).sum()),
+    ]
+
+
+def main():
+    if len(sys.argv) > 1:
+        return print(json.dumps(run(**json.loads(sys.argv[1]))))
+    print(f"{'':<24} seconds  peak GiB  worst error  in errors  flagged")
+    for name, options in JOBS.items():
+        command = [sys.executable, "-m", __spec__.name, json.dumps(options)]
+        row = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        print("{:<24}{:>8.1f}{:>10.2f}{:>13.4f}{:>11.1f}{:>9}".format(name, *row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

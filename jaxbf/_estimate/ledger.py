@@ -1,0 +1,213 @@
+"""What is known of one model's cells. Results are made from ledgers, and checkpoints save them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbf._checks import Problem, judge
+from jaxbf.results._files import storable
+
+DIAGNOSTICS = (
+    "num_draws",
+    "rhat",
+    "ess",
+    "divergent",
+    "overlap",
+    "jackknife",
+    "weight_ess",
+    "pareto_k",
+)
+COLUMNS = ("log_ml", "variance", "route", *DIAGNOSTICS)
+GIVEN, REWEIGHTED, BRIDGED, TEMPERED = range(4)
+_CONSTANTS = {"log_ml", "trapezoid", "stepping_stone"}
+
+Problems = tuple[Problem, ...]
+
+
+@storable
+class Entry(NamedTuple):
+    """News of some cells.
+
+    Attributes
+    ----------
+    passes
+        How many passes have looked at each. One that is not ``done`` is left to the next.
+    values : (column, cell)
+    non_centred
+        The sites that were found to need non-centring.
+    """
+
+    cells: np.ndarray
+    passes: np.ndarray
+    done: np.ndarray
+    values: np.ndarray
+    problems: dict[int, Problems]
+    non_centred: tuple[str, ...] = ()
+
+
+def entry_of(
+    cells: np.ndarray,
+    columns: Mapping[str, Any],
+    problems: Mapping[int, Problems],
+    done: Any = True,
+    passes: int = 1,
+) -> Entry:
+    """An entry from some of the `COLUMNS`, and from problems by position among the cells."""
+    values = np.stack([np.broadcast_to(columns.get(name, np.nan), len(cells)) for name in COLUMNS])
+    named = {int(cells[at]): own for at, own in problems.items() if own}
+    return Entry(cells, np.full(len(cells), passes), np.full(len(cells), done), values, named)
+
+
+@dataclass(eq=False)
+class Ledger:
+    """The estimates of a model's distinct cells, and the cell behind each row of the table.
+
+    Attributes
+    ----------
+    methods
+        The name of each route: `GIVEN`, `REWEIGHTED`, `BRIDGED` and `TEMPERED`.
+    is_improper
+        Whether ``log_ml`` has an arbitrary constant.
+    mass
+        The integral of the prior, where factors are part of that.
+    details
+        All the diagnostics of a lone cell.
+    """
+
+    name: str
+    cell_of_row: np.ndarray
+    methods: tuple[str, ...]
+    factors: tuple[str, ...] = ()
+    is_improper: bool = False
+    mass: "Ledger | None" = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.size = int(self.cell_of_row.max()) + 1
+        self.passes, self.done = np.zeros(self.size, np.int8), np.zeros(self.size, bool)
+        self.values = np.full((len(COLUMNS), self.size), np.nan)
+        self.problems: dict[int, Problems] = {}
+        self.non_centred: frozenset[str] = frozenset()
+
+    def enter(self, entry: Entry, overwrite: bool = False) -> int:
+        """Take in what is new, in any order and however often. Returns the cells that it ends."""
+        count = int(np.sum(entry.done & ~self.done[entry.cells]))
+        if overwrite:
+            self.done[entry.cells[entry.done]] = False
+            for cell in np.intersect1d(list(self.problems), entry.cells[entry.done]).tolist():
+                del self.problems[cell]
+        is_new = ~self.done[entry.cells] & (entry.done | (entry.passes > self.passes[entry.cells]))
+        ended = entry.cells[is_new & entry.done]
+        self.passes[entry.cells[is_new]] = entry.passes[is_new]
+        self.problems |= {c: own for c, own in entry.problems.items() if not self.done[c]}
+        self.done[ended], self.values[:, ended] = True, entry.values[:, is_new & entry.done]
+        self.non_centred |= set(entry.non_centred)
+        return count
+
+    def excerpt(self, cells: np.ndarray) -> Entry:
+        """All that is known of these cells."""
+        flagged = cells[np.isin(cells, list(self.problems))].tolist()
+        return Entry(
+            cells,
+            self.passes[cells],
+            self.done[cells],
+            self.values[:, cells],
+            {cell: self.problems[cell] for cell in flagged},
+            tuple(sorted(self.non_centred)),
+        )
+
+    @property
+    def worst(self) -> float:
+        """The largest variance among the finished cells that have no problem."""
+        variance = self.values[COLUMNS.index("variance")]
+        return float(np.fmax.reduce(np.delete(variance, list(self.problems)), initial=0))
+
+    def column(self, name: str) -> np.ndarray:
+        """One of the `COLUMNS`, over the rows."""
+        return self.values[COLUMNS.index(name), self.cell_of_row]
+
+    @property
+    def log_ml(self) -> np.ndarray:
+        """Over the rows, with the prior renormalised."""
+        return self.column("log_ml") - (self.mass.log_ml if self.mass else 0)
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self.column("variance") + (self.mass.variance if self.mass else 0)
+
+    def verdicts(self) -> tuple[np.ndarray, list[Problems]]:
+        """The distinct sets of problems, and for each row the index of its own."""
+        kinds: dict[Problems, int] = {(): 0, judge({"unfinished": 1}): 1}
+        codes = (~self.done).astype(int)
+        for cell, problems in self.problems.items():
+            codes[cell] = kinds.setdefault(problems, len(kinds))
+        own = codes[self.cell_of_row], list(kinds)
+        if self.mass is None:
+            return own
+        codes, others = self.mass.verdicts()
+        marked = [
+            tuple(Problem(f"prior {code}", f"In its prior: {text}") for code, text in problems)
+            for problems in others
+        ]
+        return join_verdicts([own, (codes, marked)])
+
+    def problems_at(self, row: int = 0) -> Problems:
+        codes, kinds = self.verdicts()
+        return kinds[codes[row]]
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Arrays over the rows, or what came with a finished estimate."""
+        found: dict[str, Any] = {"mcse": np.sqrt(self.variance)}
+        if np.all(self.column("route") == GIVEN):
+            return self.details | found
+        found |= {name: self.column(name) for name in DIAGNOSTICS}
+        return found | {"sampled": self.column("route") >= BRIDGED}
+
+    def summary(self) -> dict[str, Any]:
+        """The estimate and the diagnostics of a ledger that has one row."""
+        found = self.details | {
+            "log_ml": float(self.log_ml[0]),
+            "mcse": math.sqrt(self.variance[0]),
+        }
+        if self.mass is not None:
+            found["log_prior_mass"] = float(self.mass.log_ml[0])
+        if self.is_improper:
+            found |= dict.fromkeys(found.keys() & _CONSTANTS, math.nan)
+        return found
+
+
+def terms_of(ledgers: Sequence[Ledger]) -> list[Ledger]:
+    """The ledgers, and then those of their priors' masses."""
+    return [*ledgers, *(ledger.mass for ledger in ledgers if ledger.mass)]
+
+
+def join_verdicts(
+    verdicts: Iterable[tuple[np.ndarray, list[Problems]]],
+) -> tuple[np.ndarray, list[Problems]]:
+    """Several `Ledger.verdicts` over the same rows, as one."""
+    columns, kinds = zip(*verdicts, strict=True)
+    shape = tuple(map(len, kinds))
+    present, codes = np.unique(np.ravel_multi_index(columns, shape), return_inverse=True)
+    return codes, [
+        sum((own[at] for own, at in zip(kinds, index, strict=True)), ())
+        for index in zip(*np.unravel_index(present, shape), strict=True)
+    ]
+
+
+def describe(ledgers: Sequence[Ledger]) -> dict[str, Any]:
+    """The fields ``method`` and ``factors`` of a result."""
+    routes = [
+        (ledger.methods[route], route)
+        for ledger in terms_of(ledgers)
+        for route in (GIVEN, BRIDGED, TEMPERED, REWEIGHTED)
+        if route in ledger.values[COLUMNS.index("route")]
+    ]
+    names = dict.fromkeys(name for name, route in routes if name != "exact" and route != REWEIGHTED)
+    reweighted = any(route == REWEIGHTED for _, route in routes)
+    return {
+        "method": (" and ".join(names) or "exact") + " with reweighting" * reweighted,
+        "factors": tuple(dict.fromkeys(name for ledger in ledgers for name in ledger.factors)),
+    }

@@ -1,0 +1,136 @@
+"""Cut the cells of a table into steps that fit in memory, and that can be redone or shared out.
+
+A *pass* looks at every cell that is still open. Cells that a pool cannot reach are left to the
+next pass, which cuts them into smaller tiles, until they are few enough for chains of their own.
+The plan depends on the cells and the hardware, and never on what is finished, so a resumed sweep
+takes the same steps as an unbroken one.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbf._estimate.bridging import MAX_TRAINING_DRAWS
+from jaxbf._estimate.job import Job
+from jaxbf._estimate.sides import Side
+from jaxbf._model import Density, Part
+from jaxbf._model.density import JOINT
+
+_MIN_POOLED = 4
+_TYPICAL_ANCHORS = 8
+_MAX_DENSITIES = 4
+_MAX_FOCUS = 4096
+_MAX_WEIGHT = 9.0
+
+
+class Task(NamedTuple):
+    """Cells of one part of one side, to be pooled, or each to have its own chains."""
+
+    side: int
+    part: int
+    cells: np.ndarray
+    is_pooled: bool
+
+
+def capacity(job: Job, density: Density) -> int:
+    """The cells to sample at once: all that fit, and on a CPU only a few seconds' worth."""
+    numbers, engine = 3 * MAX_TRAINING_DRAWS * (density.dim + 8), job.engine
+    if engine.accelerated:
+        return min(2**31 // numbers + 1, max(job.programs.most_lanes // job.num_chains, 1))
+    brief = 2**17 * engine.num_threads // (density.graph.work(JOINT, [0])[0] + 4096)
+    return min(max(brief, 4), 2**26 // numbers + 1)
+
+
+def plan_pass(job: Job, sides: Sequence[Side], number: int, share_draws: bool) -> list[list[Task]]:
+    """The steps of a pass, each a list of tasks that are sampled together."""
+    queue: list[tuple[float, int, Task]] = []
+    for index, side in enumerate(sides):
+        passes = side.ledger.passes
+        is_member = (passes > number) | ((passes == number) & ~side.ledger.done)
+        tasks = [
+            Task(index, at, group, is_pooled)
+            for at, part in enumerate(side.parts)
+            if part.cells.density.dim
+            for cells in [np.flatnonzero(is_member[side.offsets[at] : side.offsets[at + 1]])]
+            for group, is_pooled in _groups(job, part, cells, number, share_draws)
+        ]
+        # The sides advance together, the smallest first, so that rows are soon complete.
+        queue += [(at / len(tasks), side.ledger.size, task) for at, task in enumerate(tasks)]
+    steps: list[list[Task]] = []
+    load, densities = math.inf, set[Density]()
+    for *_, task in sorted(queue, key=lambda item: item[:2]):
+        density = sides[task.side].parts[task.part].cells.density
+        if load >= 1 or len(densities | {density}) > _MAX_DENSITIES:
+            steps.append([])
+            load, densities = 0, set()
+        steps[-1].append(task)
+        load += (_TYPICAL_ANCHORS if task.is_pooled else len(task.cells)) / capacity(job, density)
+        densities.add(density)
+    return steps
+
+
+def _groups(
+    job: Job, part: Part, cells: np.ndarray, number: int, share_draws: bool
+) -> Iterator[tuple[np.ndarray, bool]]:
+    num_cuts, most = 2 * max(number - 1, 0), capacity(job, part.cells.density)
+    if share_draws and len(cells) >= _MIN_POOLED << num_cuts:
+        tiles = [np.arange(len(cells))]
+        places = ranks(part, cells) if num_cuts else np.zeros(0)
+        for _ in range(num_cuts):
+            widest = [places[tile, np.ptp(places[tile], axis=0).argmax()] for tile in tiles]
+            tiles = [
+                half
+                for tile, key in zip(tiles, widest, strict=True)
+                for half in np.array_split(tile[np.argsort(key, kind="stable")], 2)
+            ]
+        yield from ((cells[np.sort(tile)], True) for tile in tiles)
+    else:
+        yield from ((cells[at : at + most], False) for at in range(0, len(cells), most))
+
+
+def ranks(part: Part, cells: np.ndarray) -> np.ndarray:
+    """Each of these cells' places, as its rank among them, from 0 to 1, in each number."""
+    columns = [
+        c for own in part.settings.values() for c in own[cells].reshape(len(cells), -1).T[:8]
+    ]
+    found = np.stack([np.unique(column, return_inverse=True)[1] for column in columns], axis=1)
+    return found / np.maximum(found.max(axis=0), 1)
+
+
+def landmarks(places: np.ndarray) -> np.ndarray:
+    """The first anchors: the centre, and the corners, beyond which no weight can see."""
+    width = places.shape[1]
+    corners = list(itertools.product((0, 1), repeat=width)) if width <= 4 else []
+    nearest = [np.sum((places - goal) ** 2, axis=1).argmin() for goal in [0.5, *corners]]
+    return np.unique([*nearest, *places.argmin(axis=0), *places.argmax(axis=0)])
+
+
+def divide_pool(part: Part, task: Task, block_size: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The cells that a task's anchors are fitted to, and the others in blocks."""
+    if not task.is_pooled or len(task.cells) <= _MAX_FOCUS:
+        return task.cells, []
+    chosen = np.zeros(len(task.cells), bool)
+    chosen[np.random.default_rng(0).choice(len(chosen), _MAX_FOCUS // 4, replace=False)] = True
+    chosen[landmarks(ranks(part, task.cells))] = True
+    rest = task.cells[~chosen]
+    return task.cells[chosen], [
+        rest[at : at + block_size] for at in range(0, len(rest), block_size)
+    ]
+
+
+def share_budget(
+    sides: Sequence[Side], steps: Sequence[Sequence[Task]], budget: float
+) -> np.ndarray:
+    """The variance that each side may have, whatever the others do.
+
+    Precision is cheap on a side with few sampled cells, so that side is asked for more of it.
+    """
+    costs = np.zeros(len(sides))
+    for task in itertools.chain(*steps):
+        costs[task.side] += 2 if task.is_pooled else len(task.cells)
+    weights = np.sqrt(costs)
+    weights = np.minimum(weights, _MAX_WEIGHT * weights.min(where=weights > 0, initial=np.inf))
+    return budget * weights / max(weights.sum(), 1)

@@ -1,0 +1,57 @@
+"""From ledgers to the result of a sweep."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbf._checks import Problem
+from jaxbf._estimate.ledger import Ledger, describe, join_verdicts
+from jaxbf._sweep.grid import Grid
+from jaxbf.results import Sensitivity
+
+
+def assemble(grid: Grid, ledgers: Sequence[Ledger], provenance: Mapping[str, Any]) -> Sensitivity:
+    """The numerator's estimates over the grid, and its ratios to a denominator if there is one."""
+    top, bottom, shape = ledgers[0], ledgers[1] if len(ledgers) > 1 else None, grid.shape
+    cell_problems, problems = _gather_problems(grid, ledgers)
+    return Sensitivity(
+        grid=grid.values,
+        is_table=grid.is_table,
+        log_ml=np.full(shape, np.nan) if top.is_improper else top.log_ml.reshape(shape),
+        log_bf=None if bottom is None else (top.log_ml - bottom.log_ml).reshape(shape),
+        mcse=np.sqrt(sum(ledger.variance for ledger in ledgers)).reshape(shape),
+        cell_problems=cell_problems.reshape(shape),
+        numerator=top.name,
+        denominator=None if bottom is None else bottom.name,
+        problems=problems,
+        diagnostics={
+            role: {
+                name: value.reshape(shape) if isinstance(value, np.ndarray) else value
+                for name, value in ledger.diagnostics().items()
+            }
+            for role, ledger in zip(("numerator", "denominator"), ledgers, strict=False)
+        },
+        **describe(ledgers) | dict(provenance),
+    )
+
+
+def _gather_problems(grid: Grid, ledgers: Sequence[Ledger]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each cell's problems as text, and one sentence for each kind that occurs."""
+    verdicts, summaries = [], []
+    for ledger in ledgers:
+        codes, kinds = ledger.verdicts()
+        found: dict[str, tuple[str, Any, Any]] = {}
+        present = zip(*np.unique(codes, return_index=True, return_counts=True), strict=True)
+        for kind, row, count in sorted(present, key=lambda item: item[1]):
+            for code, text in kinds[kind]:
+                text, first, total = found.get(code, (text, row, 0))
+                found[code] = text, first, total + count
+        for text, first, total in found.values():
+            others = f" and {total - 1:,} more of the {len(codes):,} cells" if total > 1 else ""
+            summaries.append(f"{ledger.name}, at {grid.describe(first)}{others}: {text}")
+        named = [tuple(Problem(p.code, f"{ledger.name}: {p.text}") for p in own) for own in kinds]
+        verdicts.append((codes, named))
+    codes, kinds = join_verdicts(verdicts)
+    texts = np.array([" ".join(problem.text for problem in own) for own in kinds], dtype=object)
+    return texts[codes], tuple(summaries)

@@ -1,0 +1,93 @@
+"""What makes a sweep the same sweep, on any hardware and under any version of JAX.
+
+Code cannot be compared, so the models are known by their data, and by their densities at a few
+points that the checkpoint keeps.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbf._checks import inspect_at, scatter
+from jaxbf._estimate.job import Job
+from jaxbf._estimate.sides import Side
+from jaxbf._model import Part
+from jaxbf._model.inputs import flatten, is_number
+from jaxbf._sweep.grid import Grid
+from jaxbf.results._sensitivity import labels
+
+_NUM_PROBES = 3
+
+
+def _digest(arrays: Sequence[np.ndarray]) -> str:
+    hasher = hashlib.blake2b(digest_size=16)
+    for array in arrays:
+        is_text = array.dtype == object
+        hasher.update(repr(array.tolist() if is_text else array.shape).encode())
+        hasher.update(b"" if is_text else np.ascontiguousarray(array, "<f8").tobytes())
+    return hasher.hexdigest()
+
+
+def _parts(sides: Sequence[Side]) -> list[Part]:
+    return [part for side in sides for part in side.parts]
+
+
+def _describe(sides: Sequence[Side], grid: Grid, settings: Any) -> dict[str, Any]:
+    """What must match exactly, under the words that a refusal uses for it."""
+    values = [x if is_number(x) else labels(x) for x in grid.values.values()]
+    models = [part.model for part in _parts(sides)]
+    given = [side.ledger.log_ml[:1] for side in sides if not side.parts]
+    return {
+        "grid": [list(grid.values), grid.is_table, _digest(values)],
+        "choice of settings": settings,
+        "model": [
+            [len(side.parts) for side in sides],
+            [[list(block[:4]) for block in part.cells.density.blocks] for part in _parts(sides)],
+            [sorted([*model.declared, *model.improper]) for model in models],
+            _digest([*given, *(side.ledger.cell_of_row for side in sides)]),
+        ],
+        "set of data or inputs": _digest(
+            [leaf for model in models for leaf in flatten(model.inputs)[1] if is_number(leaf)]
+        ),
+    }
+
+
+def _densities(job: Job, part: Part, points: np.ndarray) -> np.ndarray:
+    cells = part.extremes()
+    lanes = part.cells.take(np.repeat(cells, len(points))), np.tile(points, (len(cells), 1))
+    found = inspect_at(job.programs, *lanes, np.zeros(()))
+    return np.concatenate([found.log_prior, found.log_joint])
+
+
+def identify(job: Job, sides: Sequence[Side], grid: Grid, settings: Any) -> dict[str, Any]:
+    """The identity of a sweep, to be stored."""
+    points = []
+    for part in _parts(sides):
+        noise, reach = scatter(np.random.default_rng(0), 64, part.cells.density.dim, widen=False)
+        lanes = part.cells.take(np.zeros(64, int)), (noise, reach)
+        kernel = job.programs.inspect(part.cells.density)
+        positions, heights = job.engine.run(
+            kernel, *lanes, lambda out: (out.position, out.log_joint)
+        )
+        # The highest points are those at which a small change is least likely to be swamped.
+        points.append(positions[np.argsort(-heights)[:_NUM_PROBES]])
+    densities = [_densities(job, *pair) for pair in zip(_parts(sides), points, strict=True)]
+    return {"exact": _describe(sides, grid, settings), "points": points, "densities": densities}
+
+
+def find_difference(
+    job: Job, sides: Sequence[Side], grid: Grid, settings: Any, stored: dict[str, Any]
+) -> str | None:
+    """The words for what differs between this sweep and a stored identity, if anything does."""
+    for what, own in _describe(sides, grid, settings).items():
+        if own != stored["exact"][what]:
+            return what
+    for part, points, expected in zip(
+        _parts(sides), stored["points"], stored["densities"], strict=True
+    ):
+        found = _densities(job, part, points)
+        if not np.allclose(found, expected, rtol=1e-11, atol=1e-9, equal_nan=True):
+            return "model, or set of data"
+    return None

@@ -1,0 +1,118 @@
+"""Run a sweep: on its devices, among its processes, and against its checkpoint."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbf._engine import read_devices
+from jaxbf._estimate.job import Job, fresh_seed, open_job, read_seed
+from jaxbf._estimate.ledger import Entry, Ledger, terms_of
+from jaxbf._estimate.posing import pose
+from jaxbf._estimate.sides import Side, Source
+from jaxbf._estimate.solving import Journal, solve
+from jaxbf._settings import NUTS, Method
+from jaxbf._sweep import hosts
+from jaxbf._sweep.assembly import assemble
+from jaxbf._sweep.checkpoint import Checkpoint
+from jaxbf._sweep.grid import Grid
+from jaxbf._sweep.identity import find_difference, identify
+from jaxbf.results import Sensitivity
+
+
+class Sweep:
+    """The options of one sweep, checked, and with its seed agreed."""
+
+    def __init__(
+        self,
+        method: Method,
+        sampler: NUTS | None,
+        precision: float,
+        seed: int | None,
+        progress: bool,
+        checkpoint: str | os.PathLike | None,
+        devices: Any,
+    ) -> None:
+        self._devices, self._is_shared = read_devices(devices)
+        self._checkpoint = None if checkpoint is None else Checkpoint(Path(checkpoint))
+        self._given_seed = seed = read_seed(seed)
+        if seed is None:
+            head = self._checkpoint.head if self._checkpoint else {}
+            seed = head["provenance"]["seed"] if head else fresh_seed()
+        if self._is_shared:
+            seed = hosts.gather(seed)[0]
+        watched = progress and not (self._is_shared and jax.process_index())
+        self._options = sampler, seed, watched, method, precision, self._devices
+
+    def open_job(self) -> Any:
+        """The scope of the call."""
+        return open_job(*self._options)
+
+    def run(
+        self, job: Job, sources: Sequence[Source], grid: Grid, share_draws: bool
+    ) -> Sensitivity:
+        """Estimate the sources over the grid."""
+        sides = pose(job, sources, grid.columns(), share_draws)
+        ledgers = [side.ledger for side in sides]
+        settings = job.provenance["settings"] | {"share_draws": bool(share_draws)}
+        if self._checkpoint is not None:
+            self._resume(job, sides, grid, settings, self._checkpoint)
+        terms = terms_of(ledgers)
+        job.count_cells(sum(int(x.done.sum()) for x in terms), sum(x.size for x in terms))
+        try:
+            solve(job, sides, share_draws, _Journal(job, terms, self._checkpoint, self._is_shared))
+        finally:
+            if self._checkpoint is not None:
+                self._checkpoint.flush()
+        return assemble(grid, ledgers, {"seed": job.seed, "settings": settings})
+
+    def _resume(
+        self, job: Job, sides: Sequence[Side], grid: Grid, settings: Any, checkpoint: Checkpoint
+    ) -> None:
+        terms = [*sides, *(side.mass for side in sides if side.mass)]
+
+        def head_fn() -> dict[str, Any]:
+            provenance = {"seed": job.seed, "settings": settings}
+            return {"provenance": provenance, "identity": identify(job, terms, grid, settings)}
+
+        def difference_fn(head: dict[str, Any]) -> str | None:
+            if self._given_seed not in (None, head["provenance"]["seed"]):
+                return f"seed ({head['provenance']['seed']})"
+            return find_difference(job, terms, grid, settings, head["identity"])
+
+        checkpoint.open(grid, [side.ledger for side in sides], head_fn, difference_fn)
+        job.seed = checkpoint.head["provenance"]["seed"]
+
+
+@dataclass
+class _Journal(Journal):
+    job: Job
+    ledgers: Sequence[Ledger]
+    checkpoint: Checkpoint | None
+    is_shared: bool
+
+    def record(self, side: int, entry: Entry) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.record(side, entry)
+
+    def claim(self, number: int) -> bool:
+        return not self.is_shared or number % jax.process_count() == jax.process_index()
+
+    def end_pass(self, owned: Sequence[tuple[int, np.ndarray]]) -> None:
+        if not self.is_shared:
+            return
+        if self.checkpoint is not None:
+            self.checkpoint.flush()
+        own = [
+            (side, ledger.excerpt(np.concatenate(cells)))
+            for side, ledger in enumerate(self.ledgers)
+            if (cells := [group for at, group in owned if at == side])
+        ]
+        everyone = hosts.gather(own)
+        # The first step is done everywhere. One version of it is kept, so that all agree.
+        for side, entry in (item for entries in everyone[::-1] for item in entries):
+            self.job.report_cells(self.ledgers[side].enter(entry, overwrite=True))

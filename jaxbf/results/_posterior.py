@@ -1,0 +1,87 @@
+"""Posterior draws, apart from their model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxbf.results._display import Report
+from jaxbf.results._files import storable
+from jaxbf.results._result import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+_ROWS_SHOWN = 20
+
+
+@storable
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Posterior(Result):
+    """What is saved of a fit: all but the model's code. `Fit.from_draws` puts that back.
+
+    Attributes
+    ----------
+    name
+        The model's.
+    draws
+        For each latent or deterministic site, a (chain, draw, ...) array.
+    diverging : (chain, draw)
+    statistics
+        The columns of `summary`, and its ``"index"``.
+    """
+
+    name: str
+    draws: Mapping[str, np.ndarray]
+    diverging: np.ndarray
+    statistics: dict[str, Any]
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each scalar: moments, quantiles, rank-normalised R-hat, ESS, divergences."""
+        import pandas as pd
+
+        return pd.DataFrame(self.statistics).set_index("index").rename_axis(None)
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The draws, with the dimensions ``chain`` and ``draw`` first."""
+        import xarray as xr
+
+        def dims(name: str, array: np.ndarray) -> tuple[str, ...]:
+            return "chain", "draw", *(f"{name}_dim_{axis}" for axis in range(array.ndim - 2))
+
+        arrays = {name: x for name, x in self.draws.items() if isinstance(x, np.ndarray)}
+        return xr.Dataset({name: (dims(name, x), x) for name, x in arrays.items()})
+
+    def to_arviz(self) -> Any:
+        """The draws as ArviZ data: ``InferenceData`` in ArviZ 0, a ``DataTree`` from ArviZ 1."""
+        try:
+            import arviz
+        except ImportError:
+            raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
+        groups: Any = {"posterior": dict(self.draws), "sample_stats": {"diverging": self.diverging}}
+        return (
+            arviz.from_dict(**groups)
+            if arviz.__version__.startswith("0.")
+            else arviz.from_dict(groups)
+        )
+
+    def _report(self) -> Report:
+        num_chains, num_draws = self.diverging.shape
+        summary = self.summary()
+        table = summary.drop(columns="divergences").head(_ROWS_SHOWN)
+        formats = dict.fromkeys(table.columns, "{:.3g}") | {"r_hat": "{:.3f}"}
+        formats |= dict.fromkeys(["ess_bulk", "ess_tail"], "{:.0f}")
+        table = table.apply(lambda column: column.map(formats[column.name].format))
+        seed = "adopted" if self.seed is None else f"seed {self.seed}"
+        shown = f", of which {_ROWS_SHOWN} are shown" if len(summary) > _ROWS_SHOWN else ""
+        facts = [
+            ("draws", f"{num_chains} chains of {num_draws:,}, {seed}"),
+            ("quantities", f"{len(summary):,}{shown}"),
+            ("divergences", f"{self.diverging.sum():,}"),
+            ("verdict", "NOT RELIABLE" if self.problems else "reliable"),
+        ]
+        return Report(
+            f"Posterior of {self.name}", facts, self.problems, table.reset_index(names="")
+        )
