@@ -107,8 +107,11 @@ def is_dear(name, method):
 def applies(name, method):
     if method == "Savage-Dickey":
         return CASES[name].null is not None
+    if (name, method) in (("thousand", "prior path"), ("mixture", "reference path")):
+        # Each run would take from half a minute to many.
+        return False
     # On other models the default is the bridge.
-    return method != "default" or not CASES[name].well_behaved
+    return method != "default" or name in ("two modes", "mixture")
 
 
 def show(name, method, runs, seconds=None):

@@ -9,7 +9,7 @@ from jaxbf._estimate.savage_dickey import savage_dickey
 from jaxbf._estimate.verbs import bayes_factor, compare, marginal_likelihood
 from jaxbf._model import Model
 from jaxbf._settings import NUTS, Bridge, Thermodynamic
-from jaxbf._sweep import load, sensitivity
+from jaxbf._sweep import calibrate, design_analysis, load, sensitivity
 
 if TYPE_CHECKING:
     from jaxbf._formula import formula
@@ -25,9 +25,11 @@ __all__ = [
     "ReliabilityWarning",
     "Thermodynamic",
     "bayes_factor",
+    "calibrate",
     "compare",
     "conjugate",
     "core",
+    "design_analysis",
     "fit",
     "formula",
     "load",

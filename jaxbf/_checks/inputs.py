@@ -44,10 +44,11 @@ def prepare_validation(programs: Programs, cells: Cells) -> None:
     programs.engine.prepare(programs.inspect(cells.density), cells, lanes)
 
 
-def validate(programs: Programs, part: Part) -> np.ndarray:
+def validate(programs: Programs, part: Part, failures: dict[int, str] | None = None) -> np.ndarray:
     """Raise unless every cell passes every check at some parameter value.
 
     Returns each cell's log joint there, which without parameters is its log marginal likelihood.
+    Given ``failures``, the reasons go there instead, by cell, unless every cell fails.
     """
     cells, dim = part.cells, part.cells.density.dim
     rng = np.random.default_rng(0)
@@ -55,7 +56,7 @@ def validate(programs: Programs, part: Part) -> np.ndarray:
     for start in range(0, cells.size, _CELLS_AT_ONCE):
         pending = np.arange(start, min(start + _CELLS_AT_ONCE, cells.size))
         noise, reach = 0.1 * rng.standard_normal(dim), np.array(1.5)
-        while True:
+        while len(pending):
             found = inspect_at(programs, cells.take(pending), noise, reach)
             log_joint[pending] = found.log_joint
             pending = pending[~found.valid]
@@ -68,7 +69,11 @@ def validate(programs: Programs, part: Part) -> np.ndarray:
             if strict or not len(passed):
                 tries = inspect_at(programs, suspect, noises, reaches, explain=True)
                 if not len(passed) or tries.valid[:, strict].mean(axis=0).min() < 0.9:
-                    raise ModelError(f"In {part.describe(pending[0])}, {_explain(cells, tries)}")
+                    cell, why = int(pending[0]), _explain(cells, tries)
+                    if failures is None or len(failures) == cells.size - 1:
+                        raise ModelError(f"In {part.describe(cell)}, {why}")
+                    failures[cell], pending = why, pending[1:]
+                    continue
             noise, reach = noises[passed[0]], reaches[passed[0]]
     return log_joint
 

@@ -19,6 +19,7 @@ from jaxbf._estimate.priors import mass_of, require_normalised, require_shared_i
 from jaxbf._estimate.sides import Side, Source, model_of
 from jaxbf._estimate.solving import starts_from_prior
 from jaxbf._model import Part, describe_pair, trace_models
+from jaxbf._model.cells import Dataset
 from jaxbf._model.model import brief
 from jaxbf.results import MarginalLikelihood
 
@@ -29,8 +30,13 @@ def pose(
     columns: Mapping[str, np.ndarray],
     share_draws: bool = True,
     names: Sequence[str] = (),
+    simulated: bool = False,
 ) -> list[Side]:
-    """A side for each source, over the rows of ``columns``, checked and ready to be solved."""
+    """A side for each source, over the rows of ``columns``, checked and ready to be solved.
+
+    With ``simulated`` the columns are data that all sources share, and a row that a model cannot
+    take is flagged, not refused.
+    """
     sides = _trace(job, sources, columns, names)
     job.expect_targets(
         sum(1 if share_draws else p.cells.size for side in sides for p in side.parts)
@@ -42,12 +48,14 @@ def pose(
                 isinstance(side.source, Fit) or starts_from_prior(job)
             ):
                 prepare_sampling(job, part.cells.take([0]), start=False)
-            side.validate(job, index)
+            side.validate(job, index, lenient=simulated)
     if misled := [s for s in sides if not all(survives_tracing(job.programs, p) for p in s.parts)]:
         sources = [side.model.untraced() if side in misled else side.source for side in sides]
-        return pose(job, sources, columns, share_draws, names)
-    _require_effect(sides, columns)
-    for pair in itertools.combinations(sides, 2):
+        return pose(job, sources, columns, share_draws, names, simulated)
+    _require_effect(
+        sides, {key: own for key, own in columns.items() if not isinstance(own[0], Dataset)}
+    )
+    for pair in () if simulated else itertools.combinations(sides, 2):
         _require_same_data(job, *pair)
     require_shared_improper(job, sides)
     for side in sides:
@@ -69,8 +77,8 @@ def _trace(
     num_rows = len(next(iter(columns.values()), [0]))
     models = [model for source in sources if (model := model_of(source)) is not None]
     known = list(dict.fromkeys(name for model in models for name in model.inputs))
-    for key in columns:
-        if key not in known:
+    for key, column in columns.items():
+        if key not in known and not isinstance(column[0], Dataset):
             raise ModelError(
                 f"The grid key {key!r} is not an input of any model. {suggest(key, known)}"
             )

@@ -66,10 +66,21 @@ class Side:
         """The sites whose improper prior is allowed."""
         return self.model.improper if self.parts else frozenset()
 
-    def validate(self, job: Job, index: int) -> None:
-        """Check a part's inputs. Without parameters, that also gives its estimates."""
+    def validate(self, job: Job, index: int, lenient: bool = False) -> None:
+        """Check a part's inputs. Without parameters, that also gives its estimates.
+
+        With ``lenient`` a cell that fails is flagged and left without an estimate.
+        """
         part = self.parts[index]
-        log_joint = validate(job.programs, part)
+        failures: dict[int, str] = {}
+        log_joint = validate(job.programs, part, failures if lenient else None)
+        if failures:
+            texts = [
+                (Problem("invalid", f"The data cannot be fitted: {why}"),)
+                for why in failures.values()
+            ]
+            cells = self.offsets[index] + np.array(list(failures))
+            self.ledger.enter(entry_of(cells, {"route": GIVEN}, dict(enumerate(texts)), passes=0))
         if part.cells.density.dim == 0:
             problems = {
                 cell: judge({"clamped": 1, "clamped_site": site})

@@ -1,7 +1,9 @@
 """`formula`: a brms-style mixed model, as a `Model`."""
 
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -34,7 +36,9 @@ class FormulaModel(Printable, Model):
 
     fn: MixedModel
     num_dropped: int
+    takes_frames = True
     _facts: list[tuple[str, str]]
+    _build_fn: Callable[[Any], "FormulaModel"]
 
     @property
     def levels(self) -> dict[str, tuple[str, ...]]:
@@ -49,6 +53,29 @@ class FormulaModel(Printable, Model):
                 "standard deviation, or write the shorter formula."
             )
         return nested
+
+    def data_input(self, site: str) -> str:
+        """Internal: the response is an input of the function itself."""
+        return site if site == self.fn.response else super().data_input(site)
+
+    def observing(self, data: Mapping[str, np.ndarray]) -> Self:
+        """Internal: as `Model.observing`."""
+        return self._replace(_inputs=self._inputs | dict(data))
+
+    def generative(self) -> Self:
+        """Internal: the model with its group effects as parameters."""
+        return self._replace(fn=replace(self.fn, sums=None))
+
+    def with_dataset(self, dataset: Any) -> Self:
+        """Internal: the model of another frame, under the priors that it has now."""
+        other = self._build_fn(dataset)
+        if list(other.fn.priors) != list(self.fn.priors):
+            raise ModelError(
+                f"The frame gives the parameters {list(other.fn.priors)}, and the formula's own "
+                f"data give {list(self.fn.priors)}. Give its predictors the same levels."
+            )
+        fn = replace(other.fn, priors=self.fn.priors)
+        return self._replace(fn=fn, dropped_rows=other.dropped_rows)
 
     def _report(self) -> Report:
         priors = {
@@ -98,7 +125,7 @@ def formula(
     ModelError
         Naming the column, prior or part of the formula that is wrong.
     """
-    options = {"priors": priors, "inputs": inputs, "contrasts": contrasts}
+    options: dict[str, Any] = {"priors": priors, "inputs": inputs, "contrasts": contrasts}
     for option, value in options.items():
         if value is not None and not (
             isinstance(value, Mapping) and all(isinstance(k, str) for k in value)
@@ -142,6 +169,7 @@ def formula(
         sums,
     )
     model = FormulaModel(fn, **(inputs or {})).named(" ".join(text.split()))
+    model._build_fn = functools.partial(formula, text, family=family, link=link, **options)
     model.num_dropped, model.dropped_rows = table.num_dropped, table.dropped
     dropped = f" ({table.num_dropped:,} dropped for missing values)" if table.num_dropped else ""
     integrated = [] if sums is None else by_size if sums.num_integrated else by_size[:1]

@@ -97,6 +97,23 @@ def cross_products(
     )
 
 
+def with_response(
+    sums: CrossProducts, y: Any, fixed: np.ndarray, groupings: Sequence[Grouping]
+) -> CrossProducts:
+    """The cross-products of the same design with another response, which may be traced."""
+    residuals = y - fixed @ sums.origin
+    by_level = [
+        jax.ops.segment_sum(g.matrix * residuals[:, None], g.factor.codes, len(g.factor.levels))
+        for g in groupings
+    ]
+    column = jnp.concatenate(
+        [*map(jnp.ravel, by_level[1:]), residuals @ fixed, (residuals @ residuals)[None]]
+    )
+    cross = jnp.asarray(sums.cross).at[..., -1].set(by_level[0]) if groupings else sums.cross
+    outer: Any = jnp.asarray(sums.outer).at[-1].set(column).at[:, -1].set(column)
+    return sums._replace(outer=outer, cross=cross)  # type: ignore[arg-type]
+
+
 def _invert(matrices: Any) -> tuple[Any, Any]:
     """Inverses and log determinants of small positive definite matrices, by the sweep operator.
 

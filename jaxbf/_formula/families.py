@@ -41,6 +41,9 @@ class _ShiftedLogNormal(dist.Distribution):
         self.base_dist, self.shift = dist.LogNormal(loc, scale), shift
         super().__init__(batch_shape=self.base_dist.batch_shape)
 
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return self.shift + self.base_dist.sample(key, sample_shape)
+
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         return self.base_dist.log_prob(value - self.shift)
 

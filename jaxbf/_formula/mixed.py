@@ -11,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag
 
-from jaxbf._formula.collapsed import Collapsed, CrossProducts
+from jaxbf._formula.collapsed import Collapsed, CrossProducts, with_response
 from jaxbf._formula.design import Grouping
 from jaxbf._formula.families import Family, to_logit
 from jaxbf._formula.priors import Prior
@@ -26,6 +26,8 @@ def correlation_site(grouping: Grouping, columns: Sequence[str]) -> str:
 @dataclass(frozen=True, eq=False)
 class MixedModel:
     """Data and priors. Calling it with the priors' inputs runs the model.
+
+    An input named like the ``response`` takes the place of ``y``.
 
     Attributes
     ----------
@@ -63,8 +65,9 @@ class MixedModel:
             for g in self.groupings
         ]
         extras = [sample(name) for name in self.family.extras]
+        y = inputs.get(self.response, self.y)
         if self.sums is not None:
-            self._observe_collapsed(self.sums, b, roots, *extras)
+            self._observe_collapsed(self.sums, y, b, roots, *extras)
             return
         eta = self.offset + self.fixed @ b
         for grouping, root in zip(self.groupings, roots, strict=True):
@@ -75,7 +78,7 @@ class MixedModel:
         numpyro.sample(
             self.response,
             self.family.distribution(to_logit(eta, self.link), *extras, *trials),
-            obs=self.y,
+            obs=y,
         )
 
     def _correlation_root(self, grouping: Grouping, inputs: Mapping[str, Any]) -> Any:
@@ -93,17 +96,23 @@ class MixedModel:
                 )
         return blocks[0] if len(blocks) == 1 else block_diag(*blocks)
 
-    def _observe_collapsed(self, sums: CrossProducts, b: Any, roots: list, sigma: Any) -> None:
+    def _observe_collapsed(
+        self, sums: CrossProducts, y: Any, b: Any, roots: list, sigma: Any
+    ) -> None:
         pairs = list(zip(self.groupings, roots, strict=True))
         count = len(pairs) if sums.num_integrated else 1
         explicit = [_sample_effects(grouping, root).ravel() for grouping, root in pairs[count:]]
         integrated = [(root, len(grouping.factor.levels)) for grouping, root in pairs[:count]]
+        log: Any = np.log if y is self.y else jnp.log
+        linked = log(y) if self.family.logs_response else y
         # An array, so that other data of this shape do not compile again.
-        log_jacobian = np.array([-np.log(self.y).sum() if self.family.logs_response else 0.0])
+        log_jacobian = -linked.sum(keepdims=True) if self.family.logs_response else np.zeros(1)
+        if y is not self.y:
+            sums = with_response(sums, linked - self.offset, self.fixed, self.groupings)
         marginal = Collapsed(
             sums, jnp.concatenate([*explicit, b]), integrated, sigma, jnp.sum(log_jacobian)
         )
-        numpyro.sample(self.response, marginal, obs=self.y)
+        numpyro.sample(self.response, marginal, obs=y)
         if pairs:
             first, others = marginal.draw_effects(
                 key_from(jnp.concatenate([b, *map(jnp.ravel, roots), sigma[None]]))

@@ -9,10 +9,24 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from jaxbf._errors import ModelError
 from jaxbf._model import sites
 from jaxbf._model.density import JOINT, Density, trace_at_values, trace_density
 from jaxbf._model.inputs import is_number
 from jaxbf._model.model import Model, brief
+
+DATASET = "dataset"
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A whole data set, as a value in the column `DATASET`, which reaches every model."""
+
+    number: int
+    content: Any
+
+    def __repr__(self) -> str:
+        return str(self.number)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +143,8 @@ class Part:
         """The model and a cell's grid values, for a message."""
         values = self.static | {key: column[cell] for key, column in self.settings.items()}
         where = ", ".join(f"{key}={brief(value)}" for key, value in values.items())
+        if any(np.size(column[cell]) > 4 for column in self.settings.values()):
+            where += f" (number {self.rows[np.argmax(self.cell_of_row == cell)]})"
         return f"{self.model.name} at {where}" if where else self.model.name
 
 
@@ -151,7 +167,11 @@ def trace_models(
         list(
             _split(
                 model,
-                {key: column for key, column in columns.items() if key in model.inputs},
+                {
+                    key: column
+                    for key, column in columns.items()
+                    if key in model.inputs or isinstance(column[0], Dataset)
+                },
                 np.arange(num_rows),
                 {},
                 functools.partial(
@@ -185,12 +205,12 @@ def _split(
     if untraced:
         key = untraced[0]
         codes = _factorise(columns[key])
-        for code in range(codes.max() + 1):
-            chosen = np.flatnonzero(codes == code)
+        order = np.argsort(codes, kind="stable")
+        for chosen in np.split(order, np.cumsum(np.bincount(codes))[:-1]):
             value = columns[key][chosen[0]]
             rest = {other: column[chosen] for other, column in columns.items() if other != key}
             yield from _split(
-                model.with_inputs(**{key: value}),
+                _assign(model, key, value),
                 rest,
                 rows[chosen],
                 static | {key: value},
@@ -213,6 +233,15 @@ def _split(
         args[slots[key]] = np.ones_like(args[slots[key]])
     cells = Cells(density, tuple(args), frozenset(slots[key] for key in active), len(distinct))
     yield Part(first, cells, rows, cell_of_row, settings, static, switchable)
+
+
+def _assign(model: Model, key: str, value: Any) -> Model:
+    if not isinstance(value, Dataset):
+        return model.with_inputs(**{key: value})
+    try:
+        return model.with_dataset(value.content)
+    except ModelError as error:
+        raise ModelError(f"In data set {value}: {error}") from None
 
 
 def _switchable(model: Model, relatives: Sequence[Model], always: bool) -> frozenset[str]:

@@ -20,7 +20,7 @@ from jaxbf._model.rounding import safe_range
 from jaxbf._model.validity import Check, refuse_ill_posed
 
 JOINT = ("log_prior", "log_likelihood")
-_MAX_DENSITIES = 32
+_MAX_DENSITIES = 48
 _densities: dict[Hashable, "Density"] = {}
 
 Call = Callable[[Sequence[Any]], sites.Run]
@@ -104,6 +104,25 @@ class Density:
         return next(block.name for block in self.blocks if index < block.stop)
 
 
+def remember(density: Density) -> Density:
+    """An earlier density of the same structure, with its compiled programs, or else this one."""
+    graph = density.graph
+    parts = density.blocks, density.checks, density.unit_sites
+    key = graph.fingerprint, jax.tree.structure(graph.shapes), *parts
+    density = _densities[key] = _densities.pop(key, density)
+    if len(_densities) > _MAX_DENSITIES:
+        del _densities[next(iter(_densities))]
+    return density
+
+
+def trace_reader(
+    read_fn: Callable[..., dict[str, Any]], size: int, args: Sequence[np.ndarray]
+) -> tuple[Density, list[np.ndarray]]:
+    """Any function of a vector and a model's arguments, in the form that the engine runs."""
+    graph, constants = trace_graph(read_fn, [np.zeros(size), *args])
+    return remember(Density(graph, (), (), (), ())), [*args, *constants]
+
+
 def find_sites(call: Call, args: Sequence[Any], inspect: Callable[[dict, sites.Run], Any]) -> Any:
     """``inspect(sites, run)`` on an abstract run of the model. It must return no arrays."""
     found = []
@@ -161,16 +180,7 @@ def trace_density(
     density = Density(
         graph, blocks, tuple(reader.checks), limits, tuple(reader.factors), bool(choices)
     )
-    key = (
-        graph.fingerprint,
-        jax.tree.structure(graph.shapes),
-        blocks,
-        density.checks,
-        density.unit_sites,
-    )
-    density = _densities[key] = _densities.pop(key, density)
-    if len(_densities) > _MAX_DENSITIES:
-        del _densities[next(iter(_densities))]
+    density = remember(density)
     flags = {len(args) + 2 * index: block.name in given for index, block in enumerate(switched)}
     return density, [*args, *extra, *constants], flags
 
@@ -213,5 +223,4 @@ def trace_at_values(
 
         return read_fn(sites.run_model(call(values), latent_fn))
 
-    graph, constants = trace_graph(read, [np.zeros(sum(sizes)), *args])
-    return Density(graph, tuple(blocks), (), (), ()), [*args, *constants]
+    return trace_reader(read, sum(sizes), args)

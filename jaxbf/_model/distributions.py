@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
-from numpyro.distributions.transforms import Transform
+from numpyro.distributions.transforms import Transform, biject_to
 
 LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 
@@ -125,6 +125,19 @@ class Restricted(dist.Distribution):
             )
         return jnp.where(upto - under > 1e-10 * upto, upto - under, 0.0)
 
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        """By bisection, since few distributions have an inverse distribution function."""
+        level = self.mass * jax.random.uniform(key, (*sample_shape, *self.batch_shape))
+        transform = biject_to(self.support)
+
+        def halve(index: Any, middle: Any) -> Any:
+            value = transform(jnp.sinh(middle))
+            below = Restricted(self.base_dist, self.low, value).mass < level
+            is_rising = self._bounds()[0] is not None
+            return middle + jnp.where(below == is_rising, 3.0, -3.0) * 0.5**index
+
+        return transform(jnp.sinh(jax.lax.fori_loop(0, 56, halve, jnp.zeros_like(level))))
+
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         mass = self.mass
         possible = (mass > 0) & (self.support(value) if self._validate_args else True)
@@ -147,6 +160,9 @@ class Correlation(dist.Distribution):
         log_gamma = math.lgamma if isinstance(eta, float) else gammaln
         constant = log_gamma(eta + 0.5) - log_gamma(eta) - math.log(math.pi) / 2
         return (eta - 1) * jnp.log(jnp.maximum(1 - value**2, 1e-300)) + constant
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return 2 * dist.Beta(self.concentration, self.concentration).sample(key, sample_shape) - 1
 
     def cdf(self, value: Any) -> Any:
         return dist.Beta(self.concentration, self.concentration).cdf((value + 1) / 2)

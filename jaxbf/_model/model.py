@@ -19,7 +19,7 @@ from jaxbf._model.density import Call, find_sites
 from jaxbf._model.distributions import Flat
 from jaxbf._model.inputs import Role, is_number, tidy
 from jaxbf._model.lineage import ancestors, trace_parents
-from jaxbf._model.sites import Run
+from jaxbf._model.sites import Run, Site, this_step
 from jaxbf._model.validity import require_declarable, require_sites
 
 Result = TypeVar("Result")
@@ -42,6 +42,9 @@ class Model:
     dropped_rows: tuple[int, ...] = ()
     """Internal: digests of the rows of a frame that were left out."""
 
+    takes_frames = False
+    """Internal: whether a data set is a frame, and not a dictionary of inputs."""
+
     def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
             raise ModelError(f"Model takes a NumPyro model function first, but got {fn!r}.")
@@ -53,7 +56,7 @@ class Model:
         self._name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
         self._notes: tuple[str, ...] = ()
         self._restricted: dict[str, Any] = {}
-        self._bounds: frozenset[str] = frozenset()
+        self._hidden: frozenset[str] = frozenset()
         self._fixed: dict[str, np.ndarray] = {}
         self._non_centred: frozenset[str] = frozenset()
         self._declared: frozenset[str] = frozenset()
@@ -180,9 +183,9 @@ class Model:
                 b if isinstance(b, str) else brief(b) for b in (low, name, high) if b is not None
             ]
             notes.append(f"{name} > {terms[0]}" if high is None else " < ".join(terms))
-        bounds = self._bounds | set(added)
+        hidden = self._hidden | set(added)
         return self._derive(
-            notes, _restricted=restricted, _inputs=self._inputs | added, _bounds=bounds
+            notes, _restricted=restricted, _inputs=self._inputs | added, _hidden=hidden
         )
 
     def as_prior(self, *factors: str) -> Self:
@@ -237,6 +240,33 @@ class Model:
         """Internal: the product of these sites' densities alone."""
         return self._replace(_dropped=frozenset(self.parents()) - set(sites))
 
+    @property
+    def restricted(self) -> Mapping[str, Any]:
+        """Internal: the restricted sites and their intervals."""
+        return self._restricted
+
+    def data_input(self, site: str) -> str:
+        """Internal: the name of the input that `observing` adds for a site."""
+        return f"data of {site}"
+
+    def observing(self, data: Mapping[str, np.ndarray]) -> Self:
+        """Internal: the model with new inputs that take the place of these sites' data."""
+        added = {self.data_input(site): values for site, values in data.items()}
+        return self._replace(_inputs=self._inputs | added, _hidden=self._hidden | set(added))
+
+    def generative(self) -> Self:
+        """Internal: the same model, in a form whose every site can be drawn."""
+        return self
+
+    def with_dataset(self, dataset: Any) -> Self:
+        """Internal: the model of one of `sensitivity`'s data sets."""
+        if not isinstance(dataset, Mapping):
+            raise ModelError(
+                f"{self.name} takes each data set as a dictionary of inputs, and not as "
+                f"{type(dataset).__name__}."
+            )
+        return self.with_inputs(**{k: value for k, value in dataset.items() if k in self._inputs})
+
     def untraced(self) -> Self:
         """Internal: the same model, which is handed its inputs as plain numbers and arrays."""
         return self._replace(_traces_inputs=False)
@@ -277,7 +307,13 @@ class Model:
                     name: tuple(arguments.get(bound, bound) for bound in interval)
                     for name, interval in self._restricted.items()
                 }
-                roles = self._declared, self._improper | self._reshaped, self._dropped
+
+                def observe_fn(site: Site) -> Any:
+                    if (name := self.data_input(site["name"])) not in self._hidden:
+                        return None
+                    return this_step(site, jnp.asarray(arguments[name]), jnp.ndim(site["value"]))
+
+                roles = self._declared, self._improper | self._reshaped, self._dropped, observe_fn
                 return Run(
                     lambda: self._call(arguments), fixed, self._non_centred, restricted, *roles
                 )
@@ -305,7 +341,7 @@ class Model:
             ) from error
 
     def _call(self, values: dict[str, Any]) -> Any:
-        values = {name: value for name, value in values.items() if name not in self._bounds}
+        values = {name: value for name, value in values.items() if name not in self._hidden}
         positional = []
         parameters = self._signature.parameters.values()
         spread = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)

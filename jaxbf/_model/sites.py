@@ -47,6 +47,8 @@ class Run(NamedTuple):
         Latent sites whose prior may be improper.
     dropped
         Sites whose density is left out. Latent ones stand still at a typical value.
+    observe_fn
+        Gives an observed site other data, or ``None``.
     """
 
     call: Callable[[], Any]
@@ -56,6 +58,7 @@ class Run(NamedTuple):
     declared: frozenset[str]
     flat: frozenset[str]
     dropped: frozenset[str]
+    observe_fn: Callable[[Site], Any]
 
 
 class Switch(NamedTuple):
@@ -214,7 +217,9 @@ def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False)
             value = _typical_value(site) if site["value"] is None else None
             site["fn"] = site["fn"].mask(False)
             return value
-        if site["is_observed"] or site["value"] is not None:
+        if site["is_observed"]:
+            return run.observe_fn(site)
+        if site["value"] is not None:
             return None
         if name in fixed:
             site["fn"] = site["fn"].mask(not hide_fixed)

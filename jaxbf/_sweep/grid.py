@@ -7,40 +7,47 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbf._errors import ModelError
+from jaxbf._model.cells import DATASET
 from jaxbf._model.inputs import is_number, tidy
 from jaxbf._model.model import brief
-from jaxbf.results._sensitivity import RESERVED
+from jaxbf.results._sensitivity import RESERVED, axes_of
 
 MAX_CELLS = 20_000_000
 
 
 class Grid(NamedTuple):
-    """Each key's values, along an axis of its own or, with ``is_table``, at every point."""
+    """Each key's values, along an axis of its own or, with ``is_table``, at every point.
+
+    The key `DATASET` always has an axis of its own, the first.
+    """
 
     values: dict[str, np.ndarray]
     is_table: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
-        lengths = tuple(len(values) for values in self.values.values())
-        return lengths[:1] if self.is_table else lengths
+        axes = axes_of(self.values, self.is_table)
+        return tuple({axis: len(self.values[key]) for key, axis in axes.items()}.values())
+
+    def with_datasets(self, count: int) -> "Grid":
+        """The grid for each of so many data sets."""
+        if DATASET in self.values:
+            raise ModelError(
+                f"The grid key {DATASET!r} is the axis of the data sets. Rename that input."
+            )
+        return _within_limit(Grid({DATASET: np.arange(count)} | self.values, self.is_table))
 
     def describe(self, row: int) -> str:
         """The values in one cell, for a message."""
-        indices: Any = (
-            [row] * len(self.values) if self.is_table else np.unravel_index(row, self.shape)
-        )
-        pairs = zip(self.values.items(), indices, strict=True)
-        return ", ".join(f"{key}={brief(values[at])}" for (key, values), at in pairs)
+        return ", ".join(f"{key}={brief(own[0])}" for key, own in self.columns([row]).items())
 
-    def columns(self) -> dict[str, np.ndarray]:
-        """Each key's value in every cell, with the last axis moving fastest."""
-        if self.is_table:
-            return self.values
-        indices = np.indices(self.shape).reshape(len(self.shape), -1)
-        return {
-            key: values[at] for (key, values), at in zip(self.values.items(), indices, strict=True)
-        }
+    def columns(self, rows: Any = None) -> dict[str, np.ndarray]:
+        """Each key's value in some cells, or in all with the last axis moving fastest."""
+        indices = np.unravel_index(
+            np.arange(math.prod(self.shape)) if rows is None else rows, self.shape
+        )
+        axes = axes_of(self.values, self.is_table)
+        return {key: values[indices[axes[key]]] for key, values in self.values.items()}
 
 
 def read_grid(grid: Any) -> Grid:
@@ -54,7 +61,10 @@ def read_grid(grid: Any) -> Grid:
     keys = list(grid.columns if is_table else grid)
     if not keys or len(set(keys)) < len(keys):
         raise ModelError(f"The grid's keys are {keys}. Name each input to vary, once.")
-    result = Grid({key: _read_values(key, grid[key]) for key in keys}, is_table)
+    return _within_limit(Grid({key: _read_values(key, grid[key]) for key in keys}, is_table))
+
+
+def _within_limit(result: Grid) -> Grid:
     if math.prod(result.shape) > MAX_CELLS:
         raise ModelError(
             f"The grid has {math.prod(result.shape):,} cells, and the limit is {MAX_CELLS:,}. Use "

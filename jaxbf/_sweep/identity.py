@@ -5,8 +5,8 @@ points that the checkpoint keeps.
 """
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,14 @@ from jaxbf._sweep.grid import Grid
 from jaxbf.results._sensitivity import labels
 
 _NUM_PROBES = 3
+
+
+class Inputs(NamedTuple):
+    """The grid of a sweep, the inputs in its cells, and whether those are simulated data."""
+
+    grid: Grid
+    columns: Mapping[str, np.ndarray]
+    is_simulated: bool
 
 
 def _digest(arrays: Sequence[np.ndarray]) -> str:
@@ -34,11 +42,20 @@ def _parts(sides: Sequence[Side]) -> list[Part]:
     return [part for side in sides for part in side.parts]
 
 
-def _describe(sides: Sequence[Side], grid: Grid, settings: Any) -> dict[str, Any]:
+def _describe(sides: Sequence[Side], inputs: Inputs, settings: Any) -> dict[str, Any]:
     """What must match exactly, under the words that a refusal uses for it."""
+    grid, columns, is_simulated = inputs
     values = [x if is_number(x) else labels(x) for x in grid.values.values()]
     models = [part.model for part in _parts(sides)]
     given = [side.ledger.log_ml[:1] for side in sides if not side.parts]
+    arrays = [
+        leaf
+        for model in models
+        for name, leaf in zip(*flatten(model.inputs)[:2], strict=True)
+        if name not in columns
+    ]
+    # The last digits of simulated data vary with the hardware, so the densities speak for them.
+    arrays += [own for key, own in columns.items() if not (is_simulated or key in grid.values)]
     return {
         "grid": [list(grid.values), grid.is_table, _digest(values)],
         "choice of settings": settings,
@@ -48,9 +65,7 @@ def _describe(sides: Sequence[Side], grid: Grid, settings: Any) -> dict[str, Any
             [sorted([*model.declared, *model.improper]) for model in models],
             _digest([*given, *(side.ledger.cell_of_row for side in sides)]),
         ],
-        "set of data or inputs": _digest(
-            [leaf for model in models for leaf in flatten(model.inputs)[1] if is_number(leaf)]
-        ),
+        "set of data or inputs": _digest(list(filter(is_number, arrays))),
     }
 
 
@@ -61,7 +76,7 @@ def _densities(job: Job, part: Part, points: np.ndarray) -> np.ndarray:
     return np.concatenate([found.log_prior, found.log_joint])
 
 
-def identify(job: Job, sides: Sequence[Side], grid: Grid, settings: Any) -> dict[str, Any]:
+def identify(job: Job, sides: Sequence[Side], inputs: Inputs, settings: Any) -> dict[str, Any]:
     """The identity of a sweep, to be stored."""
     points = []
     for part in _parts(sides):
@@ -74,14 +89,14 @@ def identify(job: Job, sides: Sequence[Side], grid: Grid, settings: Any) -> dict
         # The highest points are those at which a small change is least likely to be swamped.
         points.append(positions[np.argsort(-heights)[:_NUM_PROBES]])
     densities = [_densities(job, *pair) for pair in zip(_parts(sides), points, strict=True)]
-    return {"exact": _describe(sides, grid, settings), "points": points, "densities": densities}
+    return {"exact": _describe(sides, inputs, settings), "points": points, "densities": densities}
 
 
 def find_difference(
-    job: Job, sides: Sequence[Side], grid: Grid, settings: Any, stored: dict[str, Any]
+    job: Job, sides: Sequence[Side], inputs: Inputs, settings: Any, stored: dict[str, Any]
 ) -> str | None:
     """The words for what differs between this sweep and a stored identity, if anything does."""
-    for what, own in _describe(sides, grid, settings).items():
+    for what, own in _describe(sides, inputs, settings).items():
         if own != stored["exact"][what]:
             return what
     for part, points, expected in zip(

@@ -1,7 +1,7 @@
 """Run a sweep: on its devices, among its processes, and against its checkpoint."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from jaxbf._sweep import hosts
 from jaxbf._sweep.assembly import assemble
 from jaxbf._sweep.checkpoint import Checkpoint
 from jaxbf._sweep.grid import Grid
-from jaxbf._sweep.identity import find_difference, identify
+from jaxbf._sweep.identity import Inputs, find_difference, identify
 from jaxbf.results import Sensitivity
 
 
@@ -53,14 +53,21 @@ class Sweep:
         return open_job(*self._options)
 
     def run(
-        self, job: Job, sources: Sequence[Source], grid: Grid, share_draws: bool
+        self,
+        job: Job,
+        sources: Sequence[Source],
+        grid: Grid,
+        columns: Mapping[str, np.ndarray],
+        share_draws: bool,
+        simulated: bool = False,
     ) -> Sensitivity:
-        """Estimate the sources over the grid."""
-        sides = pose(job, sources, grid.columns(), share_draws)
+        """Estimate the sources over the grid, whose inputs are in ``columns``. See `pose`."""
+        sides = pose(job, sources, columns, share_draws, simulated=simulated)
         ledgers = [side.ledger for side in sides]
         settings = job.provenance["settings"] | {"share_draws": bool(share_draws)}
         if self._checkpoint is not None:
-            self._resume(job, sides, grid, settings, self._checkpoint)
+            inputs = Inputs(grid, columns, simulated)
+            self._resume(job, sides, inputs, settings, self._checkpoint)
         terms = terms_of(ledgers)
         job.count_cells(sum(int(x.done.sum()) for x in terms), sum(x.size for x in terms))
         try:
@@ -71,20 +78,20 @@ class Sweep:
         return assemble(grid, ledgers, {"seed": job.seed, "settings": settings})
 
     def _resume(
-        self, job: Job, sides: Sequence[Side], grid: Grid, settings: Any, checkpoint: Checkpoint
+        self, job: Job, sides: Sequence[Side], inputs: Inputs, settings: Any, checkpoint: Checkpoint
     ) -> None:
         terms = [*sides, *(side.mass for side in sides if side.mass)]
 
         def head_fn() -> dict[str, Any]:
             provenance = {"seed": job.seed, "settings": settings}
-            return {"provenance": provenance, "identity": identify(job, terms, grid, settings)}
+            return {"provenance": provenance, "identity": identify(job, terms, inputs, settings)}
 
         def difference_fn(head: dict[str, Any]) -> str | None:
             if self._given_seed not in (None, head["provenance"]["seed"]):
                 return f"seed ({head['provenance']['seed']})"
-            return find_difference(job, terms, grid, settings, head["identity"])
+            return find_difference(job, terms, inputs, settings, head["identity"])
 
-        checkpoint.open(grid, [side.ledger for side in sides], head_fn, difference_fn)
+        checkpoint.open(inputs.grid, [side.ledger for side in sides], head_fn, difference_fn)
         job.seed = checkpoint.head["provenance"]["seed"]
 
 

@@ -1,11 +1,13 @@
 """`sensitivity`: a marginal likelihood or a Bayes factor at every cell of a grid."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from jaxbf._checks import warn_of
 from jaxbf._estimate.sides import Source
 from jaxbf._settings import NUTS, Method
+from jaxbf._sweep.datasets import lay_out_datasets
 from jaxbf._sweep.grid import read_grid
 from jaxbf._sweep.running import Sweep
 from jaxbf.results import Sensitivity
@@ -15,7 +17,8 @@ def sensitivity(
     numerator: Source,
     denominator: Source | None = None,
     *,
-    grid: Any,
+    grid: Any = None,
+    datasets: Sequence[Any] | None = None,
     share_draws: bool = True,
     checkpoint: str | os.PathLike | None = None,
     devices: Any = None,
@@ -35,6 +38,9 @@ def sensitivity(
     grid
         A dictionary of input names and their values, which are crossed, or a data frame with a
         row for each point.
+    datasets
+        A list with a dictionary of inputs for each data set, or for a formula a frame. It adds the
+        leading axis ``dataset``, alone or before the grid's.
     share_draws
         Sample a few anchor cells and reweight their draws to the rest, adding anchors wherever
         that falls short. With ``False`` every cell has chains of its own.
@@ -54,10 +60,16 @@ def sensitivity(
         Before any sampling, for a key that changes no model, a value that a model cannot take,
         or a checkpoint of another sweep.
     """
-    layout = read_grid(grid)
-    sources = [numerator] if denominator is None else [numerator, denominator]
+    sources: Sequence[Source] = [numerator] if denominator is None else [numerator, denominator]
+    if datasets is None:
+        layout = read_grid(grid)
+        columns = layout.columns()
+    else:
+        priors = None if grid is None else read_grid(grid)
+        sources, layout, columns = lay_out_datasets(datasets, sources, priors)
+        share_draws = share_draws and grid is not None
     sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices)
     with sweep.open_job() as job:
-        result = sweep.run(job, sources, layout, share_draws)
+        result = sweep.run(job, sources, layout, columns, share_draws)
     warn_of(result.problems)
     return result

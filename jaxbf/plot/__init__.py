@@ -2,6 +2,15 @@
 
 from jaxbf.plot._routes import path, savage_dickey
 from jaxbf.plot._sensitivity import sensitivity
+from jaxbf.plot._studies import calibration, design_analysis
 from jaxbf.plot._teaching import animate_explanation, explain
 
-__all__ = ["animate_explanation", "explain", "path", "savage_dickey", "sensitivity"]
+__all__ = [
+    "animate_explanation",
+    "calibration",
+    "design_analysis",
+    "explain",
+    "path",
+    "savage_dickey",
+    "sensitivity",
+]

@@ -11,10 +11,13 @@ from jaxbf.results._estimates import (
 )
 from jaxbf.results._posterior import Posterior
 from jaxbf.results._sensitivity import NormalEffects, Sensitivity
+from jaxbf.results._studies import Calibration, DesignAnalysis
 
 __all__ = [
     "BayesFactor",
+    "Calibration",
     "Comparison",
+    "DesignAnalysis",
     "MarginalLikelihood",
     "NormalEffect",
     "NormalEffects",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxbf._model.cells import DATASET
 from jaxbf._model.model import brief
 from jaxbf.results._display import Report, decimals, exponential
 from jaxbf.results._estimates import Estimate, Observations, exp
@@ -75,12 +76,13 @@ class Sensitivity(Estimate):
         import pandas as pd
 
         indices = np.unravel_index(rows, self.log_ml.shape)
-        keys = {
-            key: labels(values)[rows if self.is_table else indices[axis]]
-            for axis, (key, values) in enumerate(self.grid.items())
-        }
+        axes = axes_of(self.grid, self.is_table)
+        if len(indices) > len(set(axes.values())):
+            # A closed form over arrays of any shape lists every point.
+            indices, axes = (*indices, rows), dict.fromkeys(axes, -1)
+        keys = {key: labels(values)[indices[axes[key]]] for key, values in self.grid.items()}
         frame = pd.DataFrame(
-            keys | {name: array[indices] for name, array in self._columns().items()}
+            keys | {name: array.reshape(-1)[rows] for name, array in self._columns().items()}
         )
         frame.attrs = self._provenance()
         return frame
@@ -93,10 +95,13 @@ class Sensitivity(Estimate):
         """A data set with a dimension for each grid key, or the dimension ``point`` for a table."""
         import xarray as xr
 
-        dims = ("point",) if self.is_table else tuple(self.grid)
-        coords = {k: ("point" if self.is_table else k, labels(v)) for k, v in self.grid.items()}
+        axes = axes_of(self.grid, self.is_table)
+        last = max(axes.values())
+        dim_of = {key: "point" if self.is_table and at == last else key for key, at in axes.items()}
+        coords = {key: (dim_of[key], labels(values)) for key, values in self.grid.items()}
+        sizes = {dim_of[key]: len(values) for key, values in self.grid.items()}
         variables = {
-            name: (dims, array.flatten() if self.is_table else array.copy())
+            name: (tuple(sizes), array.reshape(*sizes.values()).copy())
             for name, array in self._columns().items()
         }
         return xr.Dataset(variables, coords, self._provenance())
@@ -140,6 +145,12 @@ class NormalEffects(Sensitivity):
             "posterior_mean": self.posterior_mean,
             "posterior_sd": self.posterior_sd,
         } | super()._columns()
+
+
+def axes_of(grid: Mapping[str, np.ndarray], is_table: bool) -> dict[str, int]:
+    """The axis along which each key varies. Only data sets come before a table's one axis."""
+    lead = int(next(iter(grid)) == DATASET)
+    return {key: min(at, lead) if is_table else at for at, key in enumerate(grid)}
 
 
 def labels(values: np.ndarray) -> np.ndarray:
