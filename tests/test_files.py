@@ -1,6 +1,8 @@
 """Results are saved whole, open in xarray, and stay readable."""
 
 import dataclasses
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +119,26 @@ def test_files_that_cannot_be_read(tmp_path, monkeypatch):
         bf.load(tmp_path)
     with pytest.raises(FileNotFoundError, match=r"nowhere.result\.nc"):
         result.save(tmp_path / "nowhere" / "result.nc")
+
+
+@pytest.mark.parametrize(
+    "path", sorted(SAVED.glob("*/*.nc")), ids=lambda p: f"{p.parent.name}/{p.stem}"
+)
+def test_files_of_every_format_still_open(path):
+    """These files are never written again. Beside each is how it printed when it was saved."""
+    result = bf.load(path)
+    numbers = re.compile(r"-?\d+\.\d+")
+    assert numbers.findall(repr(result)) == numbers.findall(
+        path.with_suffix(".txt").read_text("utf-8")
+    )
+    assert result.versions["jaxbf"]
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("*/checkpoint")), ids=lambda p: p.parent.name)
+def test_checkpoints_of_every_format_still_resume(folder, tmp_path):
+    before, scales = bf.load(folder), [0.5, 1, 2, 4, 8, 16]
+    assert before.reliable.tolist() == [True] * 4 + [False] * 2
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    after = bf.sensitivity(MODEL, grid={"scale": scales}, share_draws=False, checkpoint=copy)
+    assert list(after.log_ml[:4]) == list(before.log_ml[:4])
+    agrees(after, [normal_mean_log_ml(scale=scale) for scale in scales])

@@ -15,11 +15,12 @@ from jaxbf._checks.inputs import (
     scatter,
     validate,
 )
-from jaxbf._checks.verdict import INCURABLE, MAX_DIVERGENT, Problem, judge, warn_of
+from jaxbf._checks.verdict import INCURABLE, MAX_DIVERGENT, MIN_ESS, Problem, judge, warn_of
 
 __all__ = [
     "INCURABLE",
     "MAX_DIVERGENT",
+    "MIN_ESS",
     "Problem",
     "clamped_cells",
     "inspect_at",

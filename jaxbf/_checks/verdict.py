@@ -8,6 +8,7 @@ from jaxbf._errors import ReliabilityWarning
 from jaxbf.results._files import storable
 
 MAX_DIVERGENT = 0.001
+MIN_ESS = 300
 INCURABLE = frozenset({"non_finite", "rounding", "clamped"})
 """Faults of the density itself, which no sampling mends."""
 
@@ -32,7 +33,7 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         "modes, or be hard to explore: reparameterise, or raise NUTS(num_warmup=).",
     ),
     "ess": (
-        lambda ess: ess >= 300,
+        lambda ess: ess >= MIN_ESS,
         "Too few effective draws ({ess:.0f} for {ess_site!r}). Take more draws, or reparameterise.",
     ),
     "divergent": (
@@ -99,12 +100,13 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
 }
 
 
-def judge(diagnostics: Mapping[str, Any]) -> tuple[Problem, ...]:
+def judge(diagnostics: Mapping[str, Any], min_ess: int = MIN_ESS) -> tuple[Problem, ...]:
     """The problems that these diagnostics show. A NaN is a failure."""
+    scaled = {"ess": diagnostics.get("ess", 0) * MIN_ESS / min_ess}
     return tuple(
         Problem(code, text.format(**diagnostics))
         for code, (passes, text) in _RULES.items()
-        if code in diagnostics and not passes(diagnostics[code])
+        if code in diagnostics and not passes(scaled.get(code, diagnostics[code]))
     )
 
 

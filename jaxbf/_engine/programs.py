@@ -91,12 +91,12 @@ class Programs:
         options = (("max_tree_depth", max_tree_depth), ("vectorized", self.engine.vectorized))
         return Kernel(kernels.temper, options, width, effort=2)
 
-    def bridge(self, density: Density, warp: bool) -> Kernel:
+    def bridge(self, density: Density, warp: bool, num_segments: int) -> Kernel:
         # In few dimensions the proposal fits so well that the first draws are more than enough.
         count = NUM_PROPOSALS if density.dim > 16 else 3
         size = 2 * (1 + count) * _footprint(density)
-        batch = self._batch(size, BUNDLE * SEGMENT)
-        width = self._width(batch * size + BUNDLE * SEGMENT * density.dim, 32, 128)
+        batch = self._batch(size, num_segments * SEGMENT)
+        width = self._width(batch * size + num_segments * SEGMENT * density.dim, 32, 128)
         return Kernel(
             kernels.bridge, (("num_proposals", count), ("warp", warp), ("batch_size", batch)), width
         )

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbf import core
 from jaxbf._checks import Problem, measure_rounding
 from jaxbf._engine import SEGMENT
-from jaxbf._estimate.chains import DEFAULT_WARMUP, Chains, convergence
+from jaxbf._estimate.chains import Chains, convergence
 from jaxbf._estimate.job import PILOT_DRAWS, Job
 
 Item = TypeVar("Item")
@@ -138,7 +138,7 @@ class Anchor:
         """The draws that are still to come."""
         if self.num_draws or self.given_up:
             return max(self.wanted - self.num_draws, 0) if self.can_grow else 0
-        return job.num_chains * (job.pilot_segments * SEGMENT + DEFAULT_WARMUP)
+        return job.num_chains * (job.pilot_segments * SEGMENT + job.effort.num_warmup)
 
 
 def grouped(items: Iterable[Item], key_fn: Callable[[Item], Any]) -> Iterator[list[Item]]:

@@ -40,8 +40,8 @@ def prepare_bridge(job: Job, cell: Cells) -> None:
         np.zeros((1, 2), np.uint32),
         core.Proposal(bend, blank_gaussian(1, dim, proposal_rank(dim))),
     )
-    kernel = job.programs.bridge(cell.density, settings_of(job).warp)
-    job.engine.prepare(kernel, cell, (*lanes, np.zeros((1, BUNDLE, SEGMENT, dim))))
+    kernel = job.programs.bridge(cell.density, settings_of(job).warp, job.bundle_size)
+    job.engine.prepare(kernel, cell, (*lanes, np.zeros((1, job.bundle_size, SEGMENT, dim))))
 
 
 def sample(job: Job, group: list[Anchor]) -> None:
@@ -129,7 +129,9 @@ def _extend(job: Job, group: list[Anchor]) -> None:
 
     tallies = [anchor.tally for anchor in group]
     # A better proposal pays only if many draws are still to come.
-    eager = [anchor.tally for anchor in group if anchor.outstanding(job) > PILOT_DRAWS / 2]
+    eager = [
+        anchor.tally for anchor in group if anchor.outstanding(job) > job.effort.pilot_draws / 2
+    ]
     job.engine.each(refit, [t for t in eager if t.training and t.num_draws >= 2 * t.fitted_at])
     # A few segments at a time keep the cores busy, and memory flat.
     step = math.ceil(4 * BUNDLE / job.num_chains / len(group))
@@ -153,7 +155,7 @@ def _bridge(
     job: Job, tasks: Sequence[tuple[Anchor, np.ndarray]], proposals: Sequence[Any]
 ) -> list[np.ndarray]:
     """The log ratios of each task's (segment, draw, dim) draws under its proposal."""
-    bundles = [bundle(segments) for _, segments in tasks]
+    bundles = [bundle(segments, job.bundle_size) for _, segments in tasks]
     counts = [len(lanes) for lanes in bundles]
     group = [anchor.chains for anchor, _ in tasks]
     lanes = (
@@ -163,7 +165,7 @@ def _bridge(
     )
     cells = sampling.lanes_of(group, counts)
     results = job.engine.run(
-        job.programs.bridge(cells.density, settings_of(job).warp), cells, lanes
+        job.programs.bridge(cells.density, settings_of(job).warp, job.bundle_size), cells, lanes
     )
     pieces = np.split(results, np.cumsum(counts)[:-1])
     return [

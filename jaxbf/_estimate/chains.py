@@ -17,7 +17,6 @@ from jaxbf._estimate.job import Job
 from jaxbf._model import Cells, Density
 from jaxbf.core._gaussian import fisher_variance
 
-DEFAULT_WARMUP = 150
 MAX_REPAIRS = 3
 # Each window's share of the warm-up, and the longest trajectory in it.
 _WINDOWS = ((0.05, 8.0), (0.05, 16.0), (0.1, 32.0), (0.15, 128.0), (0.2, np.inf), (0.25, np.inf))
@@ -187,9 +186,11 @@ def prepare_sampling(job: Job, cell: Cells, start: bool = True) -> None:
         )
 
 
-def warm_up(job: Job, group: Sequence[Chains], effort: int = 1) -> None:
-    """Tune step size and metric in windows, ``effort`` times as long as usual."""
-    total = effort * (DEFAULT_WARMUP if job.sampler.num_warmup is None else job.sampler.num_warmup)
+def warm_up(job: Job, group: Sequence[Chains], stretch: int = 1) -> None:
+    """Tune step size and metric in windows, ``stretch`` times as long as usual."""
+    total = stretch * (
+        job.effort.num_warmup if job.sampler.num_warmup is None else job.sampler.num_warmup
+    )
     if total == 0 or not group:
         return
 

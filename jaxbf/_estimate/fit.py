@@ -164,7 +164,7 @@ def fit(
 
 def _sample(job: Job, part: Part) -> core.Draws:
     num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
-    job.plan(job.num_chains * (sampling.DEFAULT_WARMUP + num_samples))
+    job.plan(job.num_chains * (job.effort.num_warmup + num_samples))
     # A stream that no estimator uses, so that draws added later are not these over again.
     chains = sampling.Chains(part.cells, job.stream(2**32), job.sampler.target_accept_prob)
     sampling.prepare_sampling(job, part.cells)

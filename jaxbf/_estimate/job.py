@@ -5,19 +5,49 @@ import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from jaxbf._engine import SEGMENT, Engine, Programs, open_engine
-from jaxbf._settings import NUTS, Method
+from jaxbf._checks import MIN_ESS
+from jaxbf._engine import BUNDLE, SEGMENT, Engine, Programs, open_engine
+from jaxbf._settings import NUTS, Bridge, Method, Thermodynamic
 
 PILOT_DRAWS = 2048
 _FEW_TARGETS = 32
 _BAR_DELAY = 2.0
+
+
+class Effort(NamedTuple):
+    """The least and the most work that goes into a posterior, where the settings leave it open.
+
+    Attributes
+    ----------
+    num_starts
+        Optimiser runs in the search for modes. Small models get four times as many.
+    max_draws, max_path_draws
+        The budgets of the default method: for the bridge, and for tempering if chains stay apart.
+    """
+
+    num_chains: int = 8
+    num_warmup: int = 150
+    pilot_draws: int = PILOT_DRAWS
+    num_starts: int = 24
+    min_ess: int = MIN_ESS
+    max_draws: int = Bridge().max_draws
+    max_path_draws: int = Thermodynamic().max_draws
+
+
+def effort_for_simulations(dim: int, precision: float) -> Effort:
+    """Among many simulated data sets, easy ones must be quick and hard ones must end."""
+    if precision < 0.04:
+        return Effort()
+    if dim > 32:
+        return Effort(max_draws=40_000, max_path_draws=0)
+    return Effort(4, 80, 512, 8, 100, max_draws=40_000, max_path_draws=400_000)
 
 
 @dataclass
@@ -30,6 +60,7 @@ class Job:
     precision: float
     seed: int
     bar: tqdm
+    effort: Effort = field(default_factory=Effort)
     num_draws: int | None = None
     """The draws so far, once the bar has gone over to counting cells."""
 
@@ -40,13 +71,20 @@ class Job:
     @property
     def num_chains(self) -> int:
         idle = self.engine.accelerated and not self.programs.many
-        return self.sampler.num_chains or (32 if idle else 8)
+        return self.sampler.num_chains or (32 if idle else self.effort.num_chains)
 
     @property
     def pilot_segments(self) -> int:
         """Segments of each chain in the first instalment of draws."""
-        draws = max(self.sampler.num_samples or 0, PILOT_DRAWS / self.num_chains, 2 * SEGMENT)
+        draws = max(
+            self.sampler.num_samples or 0, self.effort.pilot_draws / self.num_chains, 2 * SEGMENT
+        )
         return math.ceil(draws / SEGMENT)
+
+    @property
+    def bundle_size(self) -> int:
+        """Segments in one lane of the bridge: a fold of the first instalment."""
+        return BUNDLE * self.effort.pilot_draws // PILOT_DRAWS
 
     @property
     def provenance(self) -> dict[str, Any]:

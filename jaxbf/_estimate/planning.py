@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbf._estimate.bridging import MAX_TRAINING_DRAWS
-from jaxbf._estimate.job import Job
+from jaxbf._estimate.job import PILOT_DRAWS, Job
 from jaxbf._estimate.sides import Side
 from jaxbf._model import Density, Part
 from jaxbf._model.density import JOINT
@@ -41,6 +41,7 @@ def capacity(job: Job, density: Density) -> int:
     if engine.accelerated:
         return min(2**31 // numbers + 1, max(job.programs.most_lanes // job.num_chains, 1))
     brief = 2**17 * engine.num_threads // (density.graph.work(JOINT, [0])[0] + 4096)
+    brief *= PILOT_DRAWS // job.effort.pilot_draws
     return min(max(brief, 4), 2**26 // numbers + 1)
 
 

@@ -11,7 +11,6 @@ from jaxbf._estimate import chains as sampling
 from jaxbf._estimate.anchor import Anchor, Tally, grouped
 from jaxbf._estimate.funnels import is_steep, non_centre
 from jaxbf._estimate.job import PILOT_DRAWS, Job
-from jaxbf._settings import Thermodynamic
 
 Remedy: TypeAlias = Literal["more draws", "warm-up", "smaller steps", "tempering", "none"]
 _DIVERGENCES = {"divergent", "relapse", "path_divergent"}
@@ -30,7 +29,7 @@ def settle(job: Job, anchors: Sequence[Anchor]) -> None:
             if witnesses := anchor.tally.witnesses:
                 draws = np.concatenate(witnesses, axis=1)
                 anchor.diagnostics |= measure_clamping(job.programs, anchor.chains.cell, draws)
-            anchor.problems = judge(anchor.diagnostics)
+            anchor.problems = judge(anchor.diagnostics, job.effort.min_ess)
             _repair(job, anchor)
 
 
@@ -64,7 +63,7 @@ def _choose_remedy(job: Job, anchor: Anchor) -> Remedy:
         return "none"
     if job.method is None and not anchor.tempered and (slow or (apart and anchor.num_repairs)):
         # Chains that stay apart are in different modes, which only tempering weighs rightly.
-        return "tempering"
+        return "tempering" if job.effort.max_path_draws else "none"
     if not anchor.can_grow:
         return "none"
     if diverged:
@@ -91,7 +90,7 @@ def _repair(job: Job, anchor: Anchor) -> None:
     non_centre(anchor.chains.cell.density)
     anchor.num_repairs += 1
     if remedy == "tempering":
-        anchor.tempered, anchor.max_draws, anchor.num_repairs = True, Thermodynamic().max_draws, 0
+        anchor.tempered, anchor.max_draws, anchor.num_repairs = True, job.effort.max_path_draws, 0
     elif remedy == "smaller steps":
         anchor.chains.take_smaller_steps()
         anchor.has_diverged |= any(problem.code in _DIVERGENCES for problem in anchor.problems)

@@ -17,7 +17,7 @@ from jaxbf._estimate.planning import Task, divide_pool, plan_pass, share_budget
 from jaxbf._estimate.pool import Pool
 from jaxbf._estimate.settling import settle
 from jaxbf._estimate.sides import Side
-from jaxbf._settings import Bridge, Thermodynamic
+from jaxbf._settings import Thermodynamic
 
 # The anchors of a large pool see only some of its cells, and must leave room for the rest.
 _FOCUS_MARGIN = 0.85
@@ -169,7 +169,7 @@ class _Solver:
             rng = job.stream(task.side, part.cells.digest(cell))
             chains = Chains(part.cells.take([cell]), rng, job.sampler.target_accept_prob)
             anchor = Anchor(
-                chains, (job.method or Bridge()).max_draws, isinstance(job.method, Thermodynamic)
+                chains, (job.method or job.effort).max_draws, isinstance(job.method, Thermodynamic)
             )
             if fit is not None and not part.settings and not part.static:
                 anchor.adopted = fit.positions_for(job, whole)

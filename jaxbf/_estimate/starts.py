@@ -18,9 +18,8 @@ def _search(
 ) -> list[tuple[core.Summit, core.Summit]]:
     """Climb from points scattered over the prior: to the edge of the bulk, and on to the top."""
     density = group[0].cell.density
-    count = max(
-        96 if density.dim <= 32 and density.graph.work(JOINT, [0])[0] < 8192 else 24, job.num_chains
-    )
+    is_small = density.dim <= 32 and density.graph.work(JOINT, [0])[0] < 8192
+    count = max(job.effort.num_starts * (4 if is_small else 1), job.num_chains)
     scattered = [scatter(chains.rng, count, density.dim, widen) for chains in group]
     lanes = tuple(map(np.concatenate, zip(*scattered, strict=True)))
     kernel = job.programs.inspect(density)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxbf._engine import read_devices
-from jaxbf._estimate.job import Job, fresh_seed, open_job, read_seed
+from jaxbf._estimate.job import Job, effort_for_simulations, fresh_seed, open_job, read_seed
 from jaxbf._estimate.ledger import Entry, Ledger, terms_of
 from jaxbf._estimate.posing import pose
 from jaxbf._estimate.sides import Side, Source
@@ -63,6 +63,9 @@ class Sweep:
     ) -> Sensitivity:
         """Estimate the sources over the grid, whose inputs are in ``columns``. See `pose`."""
         sides = pose(job, sources, columns, share_draws, simulated=simulated)
+        if simulated:
+            dim = max(part.cells.density.dim for side in sides for part in side.parts)
+            job.effort = effort_for_simulations(dim, job.precision)
         ledgers = [side.ledger for side in sides]
         settings = job.provenance["settings"] | {"share_draws": bool(share_draws)}
         if self._checkpoint is not None:

@@ -32,13 +32,7 @@ def calibration(result: Calibration, *, ax: "Axes | None" = None) -> "Axes":
     reach = 1.96 * np.sqrt(seen * (1 - seen) / counts + 0.96 / counts**2) / (1 + 3.84 / counts)
     ax.plot([0, 1], [0, 1], color="0.6", linewidth=1, linestyle="--")
     ax.vlines(said, centre - reach, centre + reach, color=COLOURS[0], linewidth=1)
-    ax.plot(
-        said,
-        seen,
-        "o",
-        color=COLOURS[0],
-        label=f"{len(chance):,} data sets, p = {result.p_value:.2g}",
-    )
+    ax.plot(said, seen, "o", color=COLOURS[0])
     edges, flagged = 1.1 * result.truth - 0.05, ~result.reliable
     ax.plot(chance, edges, "|", color="0.3", alpha=0.25)
     if flagged.any():
@@ -49,9 +43,10 @@ def calibration(result: Calibration, *, ax: "Axes | None" = None) -> "Axes":
             color=FLAG,
             label=f"{flagged.sum():,} not reliable",
         )
+        ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(0, 0.92))
     ax.set_xlabel(plain(f"Posterior probability of {result.numerator}"))
     ax.set_ylabel("Share of data sets that it made")
-    ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(0, 0.92))
+    ax.set_title(f"{len(chance):,} data sets, p = {result.p_value:.2g}", fontsize="medium")
     return ax
 
 
@@ -67,8 +62,7 @@ def design_analysis(result: DesignAnalysis, *, ax: "Axes | None" = None) -> "Axe
     ax, bound, known = new_axes(ax), math.log(result.threshold), ~np.isnan(result.log_bf)
     ends = np.quantile(result.log_bf[known], [0.01, 0.99]) if known.any() else np.zeros(2)
     # The thresholds are edges of bins, so that each bar has one colour.
-    width = max(bound, 1) / 4
-    width = bound / max(round(bound / width), 1) if bound else width
+    width = bound / 4 if bound > 0.5 else 0.25
     first, last = (
         int(np.clip(sign * end / width, bound / width + 4, bound / width + 32))
         for sign, end in zip((-1, 1), ends, strict=True)

@@ -43,7 +43,7 @@ def ratio_ticks(low: float, high: float) -> tuple[np.ndarray, list[str]]:
     stride = next(stride for stride in strides if last - first <= 9 * stride)
     powers = range(first - first % stride, last + 1, stride)
     marks = {power * math.log(10): _power_label(power) for power in powers}
-    if last - first <= 6 and max(-first, last) <= 5:
+    if high - low <= 5.1 * math.log(10) and max(-first, last) <= 5:
         for power in range(5):
             value = 3 * 10**power
             marks |= {math.log(value): f"{value:,}", -math.log(value): f"1/{value:,}"}
