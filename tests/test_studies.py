@@ -101,6 +101,13 @@ def test_simulating_cut_priors_and_lags():
         assert np.diff(y).std() == pytest.approx(0.001, rel=0.05)
 
 
+def test_simulating_binomial_counts():
+    frame = FRAME.assign(k=1, n=5)
+    model = bf.formula("k | trials(n) ~ 1", frame, family="binomial").fix(Intercept=0)
+    (counts,) = draw(model).values()
+    assert (counts.mean(), counts.var()) == pytest.approx((2.5, 1.25), abs=0.03)
+
+
 def test_a_formula_is_fitted_to_what_was_simulated():
     full = mixed()
     result = bf.design_analysis(

@@ -368,3 +368,23 @@ def test_draws_that_cannot_be_proven_only_start_the_chains(case):
     assert not fit.is_proven
     truth = mean_by_quadrature(stats.norm(), low=0.7 if case == "a wall" else -12)
     agrees(bf.marginal_likelihood(fit, seed=1), truth)
+
+
+def test_truncation_inside_scan():
+    y = np.abs(Y).reshape(4, 2)
+
+    def model():
+        def step(mean, row):
+            numpyro.sample(
+                "unused", dist.TruncatedNormal(mean, low=0, high=3).expand([3]).to_event(1)
+            )
+            with numpyro.plate("pair", 2):
+                numpyro.sample("y", dist.TruncatedNormal(mean, low=np.zeros(2)), obs=row)
+            return mean, None
+
+        scan(step, numpyro.sample("mean", dist.Normal()), y)
+
+    def joint(mean):
+        return stats.norm.pdf(mean) * stats.truncnorm.pdf(y, -mean, np.inf, mean).prod()
+
+    agrees(estimate(model), np.log(integrate.quad(joint, -8, 8, epsabs=0)[0]))

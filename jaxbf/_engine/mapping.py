@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
 from jaxbf._engine.devices import batchable, default_device
@@ -213,9 +213,8 @@ class Engine:
         return Mesh(np.array(self.devices), ("lanes",))
 
     def _sharding(self, spec: PartitionSpec) -> Any:
-        if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
-        return NamedSharding(self._mesh, spec)
+        # A lone device is the default one, for as long as the engine is open.
+        return NamedSharding(self._mesh, spec) if len(self.devices) > 1 else None
 
     def _shapes(self, kernel: Kernel, cells: Cells, lanes: Any) -> tuple[tuple, Any]:
         lead = (self._span(kernel),) if self._span(kernel) > 1 else ()

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
+from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.transforms import Transform, biject_to
 
 LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
@@ -142,6 +143,19 @@ class Restricted(dist.Distribution):
         mass = self.mass
         possible = (mass > 0) & (self.support(value) if self._validate_args else True)
         return jnp.where(possible, self.base_dist.log_prob(value) - jnp.log(mass), -jnp.inf)
+
+
+@promote_batch_shape.register
+def _stack_restricted(fn: Restricted) -> Restricted:
+    """Line the arguments up again after ``scan`` has stacked each of them."""
+    lead = max(map(jnp.ndim, jax.tree.leaves(fn))) - len(fn.batch_shape)
+
+    def line_up(leaf: Any) -> Any:
+        missing = lead + len(fn.batch_shape) - jnp.ndim(leaf)
+        return jnp.expand_dims(leaf, tuple(range(lead, lead + missing))) if lead else leaf
+
+    stacked = jax.tree.map(line_up, fn)
+    return Restricted(promote_batch_shape(stacked.base_dist), stacked.low, stacked.high)
 
 
 class Correlation(dist.Distribution):

@@ -1,5 +1,6 @@
 """Draw data from a model: from its prior, or given draws of its parameters."""
 
+import copy
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from jaxbf._errors import ModelError
 from jaxbf._model import sites
 from jaxbf._model.density import Call, Density, find_sites, trace_reader
 
+_COUNTED = dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial
 _CENSORED = (
     dist.LeftCensoredDistribution,
     dist.RightCensoredDistribution,
@@ -92,6 +94,10 @@ def _draw(key: Any, site: sites.Site, fn: Any, shape: tuple[int, ...]) -> Any:
     key = jax.random.fold_in(key, zlib.crc32(site["name"].encode()))
     if (step := site["infer"].get("_scan_current_index")) is not None:
         key = jax.random.fold_in(key, step)
+    if isinstance(core := copy.copy(sites.innermost(fn)), _COUNTED):
+        # Their samplers need whole numbers, and their densities do not.
+        core.total_count = jnp.asarray(core.total_count).astype(int)
+        fn = sites.rewrap(fn, core)
     try:
         # Without a plate, one distribution can stand for many values, each drawn on its own.
         batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
@@ -99,6 +105,6 @@ def _draw(key: Any, site: sites.Site, fn: Any, shape: tuple[int, ...]) -> Any:
     except NotImplementedError:
         raise ModelError(
             f"The site {site['name']!r} cannot be simulated, since "
-            f"{type(sites.innermost(fn)).__name__} "
+            f"{type(core).__name__} "
             "has no sample method. Give it one, or a proper prior in its place."
         ) from None

@@ -124,11 +124,11 @@ def innermost(fn: Any) -> Any:
     return fn
 
 
-def _rewrap(fn: Any, core: Any, keep_masks: bool = True) -> Any:
+def rewrap(fn: Any, core: Any, keep_masks: bool = True) -> Any:
     """Another distribution inside the same wrappers."""
     if not isinstance(fn, _WRAPPERS):
         return core
-    inner = _rewrap(fn.base_dist, core, keep_masks)
+    inner = rewrap(fn.base_dist, core, keep_masks)
     if isinstance(fn, dist.MaskedDistribution) and not keep_masks:
         return inner
     fn = copy.copy(fn)
@@ -139,7 +139,7 @@ def _rewrap(fn: Any, core: Any, keep_masks: bool = True) -> Any:
 def prior_of(site: Site) -> Any:
     """A latent site's prior. Padding that nothing uses is unmasked, and so integrates to 1."""
     fn = site["fn"]
-    return _rewrap(fn, innermost(fn), keep_masks=False) if is_padded(site) else fn
+    return rewrap(fn, innermost(fn), keep_masks=False) if is_padded(site) else fn
 
 
 def _retruncate(fn: Any) -> Any:
@@ -152,8 +152,8 @@ def _retruncate(fn: Any) -> Any:
         for bound in (getattr(cut, "low", None), getattr(cut, "high", None))
     )
     if low is None and high is None:
-        return _rewrap(fn, cut.base_dist)
-    return _rewrap(fn, Restricted(cut.base_dist, low, high))
+        return rewrap(fn, cut.base_dist)
+    return rewrap(fn, Restricted(cut.base_dist, low, high))
 
 
 def shape_of(site: Site) -> tuple[int, ...]:
