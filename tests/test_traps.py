@@ -388,3 +388,19 @@ def test_truncation_inside_scan():
         return stats.norm.pdf(mean) * stats.truncnorm.pdf(y, -mean, np.inf, mean).prod()
 
     agrees(estimate(model), np.log(integrate.quad(joint, -8, 8, epsabs=0)[0]))
+
+
+def test_with_validation_switched_off():
+    def stretched(**options):
+        shift = transforms.AffineTransform(1.0, 2.0)
+        return dist.TransformedDistribution(dist.Gamma(9.0, **options), shift)
+
+    def model():
+        numpyro.sample("extra", stretched())
+        top = numpyro.sample("top", dist.Pareto(1.0, 2.0))
+        numpyro.sample("y", dist.Uniform(0, top, validate_args=False), obs=3.0)
+
+    with numpyro.validation_enabled(False):
+        agrees(estimate(model), np.log(2 / 3 * 3.0**-3))
+    with pytest.raises(bf.ModelError, match=r"'extra'.*Leave validation on"):
+        estimate(beside(lambda: stretched(validate_args=False)))

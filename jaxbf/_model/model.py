@@ -318,7 +318,9 @@ class Model:
                     lambda: self._call(arguments), fixed, self._non_centred, restricted, *roles
                 )
 
-            result = trace_fn(call, [values[position] for position in traced])
+            # Some densities are zero outside their support by validation alone.
+            with numpyro.validation_enabled(True):
+                result = trace_fn(call, [values[position] for position in traced])
             return result, {names[position]: slot for slot, position in enumerate(traced)}
 
         identity = (getattr(self.fn, "__code__", id(self.fn)), tuple(names), purpose)

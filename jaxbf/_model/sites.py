@@ -374,7 +374,11 @@ def log_likelihood_of(site: Site) -> Any:
     """The log density of an observed site or a factor."""
     # The support check sees the value before this cast, so 1.5 is not passed off as 1.
     value = jnp.asarray(site["value"]).astype(int if site["fn"].support.is_discrete else float)
-    log_prob = site["fn"].log_prob(value)
+    log_prob, fn = site["fn"].log_prob(value), innermost(site["fn"])
+    bounds = [getattr(fn.support, name, None) for name in ("lower_bound", "upper_bound")]
+    if not fn._validate_args and any(isinstance(bound, jax.core.Tracer) for bound in bounds):
+        # Without validation, NumPyro scores data beyond a bound that a parameter moves.
+        log_prob += jnp.where(jnp.all(fn.support(value) | ~observed_mask(site)), 0, -jnp.inf)
     return jnp.sum(log_prob if site["scale"] is None else site["scale"] * log_prob, dtype=float)
 
 

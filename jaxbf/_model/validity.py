@@ -139,11 +139,16 @@ def _prior_objection(site: Site, run: Run) -> str | None:
             "has a point mass in its prior. Use numpyro.deterministic for a constant, and "
             "compare two models for a spike and a slab."
         )
-    steps = [
-        s for part in parts if type(part) is dist.TransformedDistribution for s in part.transforms
-    ]
-    if any(isinstance(step, dist.transforms.AbsTransform) for step in steps):
-        return "has an AbsTransform, which is not one-to-one. Use FoldedDistribution."
+    for part in (part for part in parts if type(part) is dist.TransformedDistribution):
+        if any(isinstance(step, dist.transforms.AbsTransform) for step in part.transforms):
+            return "has an AbsTransform, which is not one-to-one. Use FoldedDistribution."
+        base = innermost(part.base_dist)
+        is_wider = per_entry(part.support) is constraints.real is not per_entry(base.support)
+        if is_wider and not base._validate_args:
+            return (
+                "transforms a bounded distribution that has validate_args=False, so nothing cuts "
+                "its density off at the bounds. Leave validation on."
+            )
     support = per_entry(site["fn"].support)
     finite = isinstance(support, type(constraints.boolean) | constraints.integer_interval)
     if support.is_discrete and not finite:
