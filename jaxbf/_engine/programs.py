@@ -45,15 +45,15 @@ class Programs:
     engine: Engine
     many: bool = False
 
-    @property
-    def chunk(self) -> int:
-        """The cells that the reweighting program takes at once."""
-        return 8192 if self.engine.accelerated else 1024
+    def chunk(self, num_segments: int = 0) -> int:
+        """The cells that the reweighting program takes at once: fewer, for a very large pool."""
+        most = 8192 if self.engine.accelerated else 1024
+        return most if num_segments <= 4096 else most // 16
 
     @property
     def block_size(self) -> int:
         """The reweighted cells that are saved, or given to one process, at a time."""
-        return 4 * self.chunk
+        return 4 * self.chunk()
 
     @property
     def most_lanes(self) -> int:
@@ -106,12 +106,11 @@ class Programs:
     ) -> tuple[Kernel, Cells, tuple]:
         """The kernel and its inputs for some cells, which all lanes share, at bundles of draws."""
         largest = cells.density.graph.work(JOINT, after=[at + 1 for at in cells.varying])[1]
-        group = _fit(
-            2**22 if self.engine.accelerated else 2**14, SEGMENT * largest, self.chunk // 8
-        )
+        chunk = self.chunk(len(segments) * BUNDLE)
+        group = _fit(2**22 if self.engine.accelerated else 2**14, SEGMENT * largest, chunk // 8)
         options = (("columns", tuple(sorted(cells.varying))), ("batch_size", group))
         size = SEGMENT * max(group * largest, _footprint(cells.density))
-        rows = np.minimum(np.arange(start, start + self.chunk), stop - 1)
+        rows = np.minimum(np.arange(start, start + chunk), stop - 1)
         shared = replace(cells.take(rows), varying=frozenset(), size=len(segments))
         lanes = segments, log_mixture, np.full(len(segments), stop - start)
         return Kernel(kernels.weigh, options, self._width(size, 64, 64)), shared, lanes
@@ -124,7 +123,7 @@ class Programs:
         Returns the weights and whether they were finite, each (cell, segment); or with ``raw``
         the log densities, (cell, segment, draw).
         """
-        step = kernels.MAX_RAW_CELLS if raw else self.chunk
+        step = kernels.MAX_RAW_CELLS if raw else self.chunk(len(segments))
         bundles = bundle(segments), bundle(log_mixture)
         select: Callable[[Any], Any] = (lambda out: out[2]) if raw else (lambda out: out[:2])
 

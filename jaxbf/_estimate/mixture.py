@@ -99,7 +99,7 @@ class Mixture:
         ``cells`` are their numbers, if they are among those that the mixture was made for. Then
         anchors get their reconciled constants.
         """
-        step = self._job.programs.chunk
+        step = self._job.programs.chunk(len(self._segments))
         pieces = []
         for start in range(0, targets.size, step):
             rows = np.arange(start, min(start + step, targets.size))
