@@ -187,7 +187,12 @@ def _tune(job: Job, group: Sequence[Anchor]) -> None:
         moving = [
             _adapt(job, a.path, seen, count) for a, seen in zip(unsettled, batch, strict=True)
         ]
-        least = 2 if settings_of(job).path == "reference" else 5
+        is_reference = settings_of(job).path == "reference"
+        for anchor in unsettled if is_reference and not settings_of(job).num_rungs else ():
+            if len(anchor.path.temperatures) > 2 * _MIN_RUNGS:
+                # A reference this far off was fitted to chains that were stuck in a funnel's neck.
+                non_centre(anchor.chains.cell.density)
+        least = 2 if is_reference else 5
         unsettled = [
             a for a, moves in zip(unsettled, moving, strict=True) if moves or round_ < least
         ]
