@@ -6,6 +6,7 @@ Each trial has a folder of its own: the sweep is killed once, read as it stands,
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,8 +18,12 @@ import numpy as np
 import jaxbf as bf
 from benchmarks.models import eight_schools
 
+# Each is several steps long, and a step grows with the cores.
 SWEEPS = {
-    "own chains": {"grid": {"tau_scale": np.geomspace(0.5, 50, 100)}, "share_draws": False},
+    "own chains": {
+        "grid": {"tau_scale": np.geomspace(0.5, 50, 75 * os.cpu_count())},
+        "share_draws": False,
+    },
     "pooled": {"grid": {"tau_scale": np.geomspace(0.05, 50, 60_000)}},
 }
 

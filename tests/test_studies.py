@@ -175,6 +175,11 @@ def test_what_cannot_be_simulated(model, message):
         bf.calibrate(model, NULL, num_datasets=5)
 
 
+def test_a_truth_with_an_invalid_prior():
+    with pytest.raises(bf.ModelError, match="scale=-1"):
+        bf.design_analysis(FULL, NULL, truth=FULL.with_inputs(scale=-1), num_datasets=5)
+
+
 STACK = [Y, Y - 1, -2 * Y]
 
 

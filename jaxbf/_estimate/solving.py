@@ -29,6 +29,9 @@ class Journal:
     def record(self, side: int, entry: Entry) -> None:
         """Take note of news in the ledger of a side."""
 
+    def end_step(self) -> None:
+        """Take note that the news so far belongs together."""
+
     def claim(self, number: int) -> bool:
         """Whether a numbered piece of work falls to this process."""
         return True
@@ -98,10 +101,12 @@ class _Solver:
             for a, b in zip(step, focused, strict=True)
         ]
         pools = self._sample(focused, margins)
+        self.journal.end_step()
         for at, block in blocks:
             if self._is_open(block):
                 cells = self.sides[block.side].parts[block.part].cells.take(block.cells)
                 self._enter(block, pools[at].reach(cells, self._allowed(block.side, {})))
+                self.journal.end_step()
 
     def _numbers(self, task: Task) -> np.ndarray:
         return self.sides[task.side].offsets[task.part] + task.cells

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbf._model import sites
+from jaxbf._model import handling, sites
 from jaxbf._model.discrete import find_choices
 from jaxbf._model.distributions import Flat
 from jaxbf._model.graph import Graph, trace_graph
@@ -23,7 +23,7 @@ JOINT = ("log_prior", "log_likelihood")
 _MAX_DENSITIES = 48
 _densities: dict[Hashable, "Density"] = {}
 
-Call = Callable[[Sequence[Any]], sites.Run]
+Call = Callable[[Sequence[Any]], handling.Run]
 """From traced arguments to the model, ready to call."""
 
 
@@ -123,13 +123,15 @@ def trace_reader(
     return remember(Density(graph, (), (), (), ())), [*args, *constants]
 
 
-def find_sites(call: Call, args: Sequence[Any], inspect: Callable[[dict, sites.Run], Any]) -> Any:
+def find_sites(
+    call: Call, args: Sequence[Any], inspect: Callable[[dict, handling.Run], Any]
+) -> Any:
     """``inspect(sites, run)`` on an abstract run of the model. It must return no arrays."""
     found = []
 
     def look(*values: Any) -> None:
         run = call(values)
-        found.append(inspect(sites.discover(run), run))
+        found.append(inspect(handling.discover(run), run))
 
     jax.eval_shape(look, *args)
     return found[0]
@@ -186,7 +188,7 @@ def trace_density(
 
 
 def _lay_out(
-    found: Mapping[str, sites.Site], run: sites.Run, switchable: Collection[str]
+    found: Mapping[str, sites.Site], run: handling.Run, switchable: Collection[str]
 ) -> tuple[Block, ...]:
     refuse_ill_posed(found, run)
     blocks: list[Block] = []
@@ -221,6 +223,6 @@ def trace_at_values(
         def latent_fn(site: sites.Site) -> Any:
             return given[site["name"]] if site["name"] in given else sites.lowest_value(site)
 
-        return read_fn(sites.run_model(call(values), latent_fn))
+        return read_fn(handling.run_model(call(values), latent_fn))
 
     return trace_reader(read, sum(sizes), args)

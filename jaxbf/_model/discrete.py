@@ -17,7 +17,7 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError
-from jaxbf._model import sites
+from jaxbf._model import handling, sites
 from jaxbf._model.distributions import key_from
 from jaxbf._model.validity import Check
 
@@ -111,7 +111,7 @@ def sum_over_list(
 
 
 def sum_over_plates(
-    run: sites.Run, choices: Sequence[Choice], coordinates: Mapping[str, Any]
+    run: handling.Run, choices: Sequence[Choice], coordinates: Mapping[str, Any]
 ) -> tuple[Any, Any]:
     """The log prior of the continuous sites and the log likelihood, without Jacobians."""
     from numpyro.contrib import funsor
@@ -131,7 +131,7 @@ def sum_over_plates(
         enumerated = funsor.enum(funsor.config_enumerate(model), -choices[0].plate_depth - 1)
         return funsor.log_density(enumerated, (), {}, {})[0]
 
-    model = sites.handle(run, latent_fn, hide_fixed=True)
+    model = handling.handle(run, latent_fn, hide_fixed=True)
     log_prior = log_density(
         handlers.block(model, hide_fn=lambda site: site.get("is_observed", False))
     )

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbf._model import sites
+from jaxbf._model import handling, sites
 from jaxbf._model.density import Call, find_sites
 from jaxbf._model.graph import trace_graph
 
@@ -35,7 +35,7 @@ def trace_parents(call: Call, args: Sequence[np.ndarray]) -> dict[str, frozenset
                 return sites.lowest_value(site)
             return sites.this_step(site, given[site["name"]], len(sites.shape_of(site)))
 
-        trace = sites.run_model(call(values[len(shapes) :]), latent_fn)
+        trace = handling.run_model(call(values[len(shapes) :]), latent_fn)
         return {n: sites.log_likelihood_of(s) for n, s in trace.items() if s["type"] == "sample"}
 
     graph, _ = trace_graph(read, [*map(np.zeros, shapes.values()), *args])

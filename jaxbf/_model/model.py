@@ -17,9 +17,10 @@ from jaxbf._errors import ModelError, suggest
 from jaxbf._model import inputs as inputs_module
 from jaxbf._model.density import Call, find_sites
 from jaxbf._model.distributions import Flat
+from jaxbf._model.handling import Run
 from jaxbf._model.inputs import Role, is_number, tidy
 from jaxbf._model.lineage import ancestors, trace_parents
-from jaxbf._model.sites import Run, Site, this_step
+from jaxbf._model.sites import Site, this_step
 from jaxbf._model.validity import require_declarable, require_sites
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import transforms
 
-from jaxbf._model import sites
+from jaxbf._model import handling, sites
 from jaxbf._model.sites import Site
 from jaxbf._model.validity import IMPROPER_REMEDY, Check
 
@@ -35,7 +35,7 @@ def _is_known(part: Any) -> bool:
 def flat_checks(
     latents: Sequence[Site],
     trace: Mapping[str, Site],
-    run: sites.Run,
+    run: handling.Run,
     shifted_fn: Callable[[Site], Mapping[str, Site]],
 ) -> Iterator[tuple[Check, Any, Any]]:
     """The checks of masked priors. ``shifted_fn`` runs the model with the masked entries moved.

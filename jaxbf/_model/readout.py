@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbf._model import discrete, sites
+from jaxbf._model import discrete, handling, sites
 from jaxbf._model.propriety import flat_checks
 from jaxbf._model.rounding import is_clamped
 from jaxbf._model.validity import Check, value_checks
@@ -56,7 +56,7 @@ class Reader:
         self.factors: list[str] = []
 
     def read(
-        self, run: sites.Run, switches: Mapping[str, sites.Switch], position: Any
+        self, run: handling.Run, switches: Mapping[str, sites.Switch], position: Any
     ) -> dict[str, Any]:
         """The results at a position, with any discrete sites summed out."""
 
@@ -102,7 +102,7 @@ class Reader:
 
 
 def _evaluate(
-    run: sites.Run,
+    run: handling.Run,
     switches: Mapping[str, sites.Switch],
     blocks: Sequence[Block],
     position: Any,
@@ -126,9 +126,11 @@ def _evaluate(
         hidden, own = ~sites.observed_mask(padded), coordinates[padded["name"]]
         hidden = hidden.any(axis=tuple(range(-padded["fn"].support.event_dim, 0)))
         moved = own + hidden.reshape(hidden.shape + (1,) * (own.ndim - hidden.ndim))
-        return sites.run_model(run, lambda s: latent_fn(s, coordinates | {padded["name"]: moved}))
+        return handling.run_model(
+            run, lambda s: latent_fn(s, coordinates | {padded["name"]: moved})
+        )
 
-    trace = sites.run_model(run, latent_fn)
+    trace = handling.run_model(run, latent_fn)
     latents = [trace[block.name] for block in blocks]
     observed = [
         site

@@ -12,7 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from jaxbf._errors import ModelError
-from jaxbf._model import sites
+from jaxbf._model import handling, sites
 from jaxbf._model.density import Call, Density, find_sites, trace_reader
 
 _COUNTED = dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial
@@ -33,7 +33,7 @@ def trace_data(call: Call, args: Sequence[np.ndarray]) -> tuple[Density, list[np
     """Trace the observed sites' values, as the result ``"data"`` of a position that is not used."""
 
     def read(_: Any, *values: Any) -> dict[str, Any]:
-        found = _data_sites(sites.discover(call(values)))
+        found = _data_sites(handling.discover(call(values)))
         for name, site in found.items():
             if site["scale"] is not None or any(
                 isinstance(x, _CENSORED) for x in sites.layers(site["fn"])
@@ -84,7 +84,7 @@ def trace_simulator(
             fixed={name: known[name] for name in derived} | dict(run.fixed),
             observe_fn=lambda site: _draw(key, site, site["fn"], jnp.shape(site["value"])),
         )
-        found = _data_sites(sites.run_model(run, latent_fn))
+        found = _data_sites(handling.run_model(run, latent_fn))
         return {"data": {name: jnp.asarray(site["value"], float) for name, site in found.items()}}
 
     return trace_reader(read, 2 + sum(sizes), args)

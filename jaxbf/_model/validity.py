@@ -11,8 +11,8 @@ from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._model.distributions import Restricted
+from jaxbf._model.handling import Run
 from jaxbf._model.sites import (
-    Run,
     Site,
     innermost,
     is_factor,

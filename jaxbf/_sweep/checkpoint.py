@@ -133,8 +133,11 @@ class Checkpoint:
             shutil.rmtree(draft, ignore_errors=True)
 
     def record(self, side: int, entry: Entry) -> None:
-        """Save an entry, now or with the next."""
+        """Hold an entry for the next file."""
         self._pending.append((side, entry))
+
+    def flush_if_due(self) -> None:
+        """Write what is pending, unless the last file is very recent."""
         if time.monotonic() - self._last_written >= _SECONDS_BETWEEN_FILES:
             self.flush()
 

@@ -109,6 +109,10 @@ class _Journal(Journal):
         if self.checkpoint is not None:
             self.checkpoint.record(side, entry)
 
+    def end_step(self) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.flush_if_due()
+
     def claim(self, number: int) -> bool:
         return not self.is_shared or number % jax.process_count() == jax.process_index()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbf._checks import validate
 from jaxbf._errors import ModelError
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.job import Job
@@ -90,6 +91,14 @@ def require_same_rows(first: Data, second: Data, names: tuple[str, str]) -> None
                 f"{names[0]} and {names[1]} observe different data, or the same in another order, "
                 "so simulated data cannot stand for both. Give them the same rows, on one scale."
             )
+
+
+def require_valid(job: Job, model: Model, drawn: Data) -> None:
+    """Raise if a model rejects all of a few data sets of its own, as under a negative scale."""
+    columns = {model.data_input(site): stack[:4] for site, stack in drawn.items()}
+    observing = model.observing({site: stack[0] for site, stack in drawn.items()})
+    for part in trace_models([observing], columns, min(map(len, columns.values())))[0]:
+        validate(job.programs, part, failures={})
 
 
 def require_room(data: Data, count: int) -> None:

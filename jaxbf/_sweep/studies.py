@@ -166,12 +166,14 @@ def _study(
     data = {name: np.empty((len(chosen), *values.shape)) for name, values in own[0].items()}
     for index, source in enumerate(sources):
         model = simulating.model_to_simulate(source)
-        if not any(source is other for other in fitted):
+        if is_other := not any(source is other for other in fitted):
             theirs = simulating.own_data(job, model, needs_prior=not isinstance(source, Fit))
             if model.fn is not fitted[0].fn:
                 simulating.require_same_rows(theirs, own[0], (model.name, names[0]))
         if np.any(rows := chosen == index):
             drawn = simulating.simulate(job, source, keys[rows])
+            if is_other and not isinstance(source, Fit):
+                simulating.require_valid(job, model, drawn)
             for name, values in simulating.align(drawn, own[0], (model.name, names[0]), 1).items():
                 data[name][rows] = values
 
@@ -182,7 +184,8 @@ def _study(
         columns |= {model.data_input(site): stack for site, stack in stacks.items()}
     grid = Grid({}, False).with_datasets(len(chosen))
     found = sweep.run(job, models, grid, columns, share_draws=False, simulated=True)
-    shared = (
-        "log_bf mcse cell_problems numerator denominator problems method seed settings diagnostics"
-    )
-    return {name: getattr(found, name) for name in shared.split()} | {"datasets": data}
+    doubts = [text for source in sources if isinstance(source, Fit) for text in source.problems]
+    problems = (*(f"The fit that made the data: {text}" for text in doubts), *found.problems)
+    shared = "log_bf mcse cell_problems numerator denominator method seed settings diagnostics"
+    fields = {name: getattr(found, name) for name in shared.split()}
+    return fields | {"datasets": data, "problems": problems}
