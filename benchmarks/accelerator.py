@@ -51,6 +51,7 @@ def run_numpyro(cells):
 
 def measure_waiting(cells):
     """With every lane in one batch, each transition lasts as long as its longest tree."""
+    from jaxbf import NUTS
     from jaxbf._estimate import chains, planning
 
     advance, steps = chains.advance, {True: [0, 0], False: [0, 0]}
@@ -64,7 +65,11 @@ def measure_waiting(cells):
         return batch
 
     chains.advance, planning.capacity = counted, lambda *_: cells + 1
-    next(run_jaxbf(cells, share_draws=False))
+    found = next(run_jaxbf(cells, share_draws=False, sampler=NUTS(chain_method="vectorized")))
+    print(
+        f"Largest MCSE {found['mcse']:.3f}, worst error "
+        f"{max(map(abs, found['errors']), default=0):.3f}"
+    )
     phases = {"warm-up": steps[True], "sampling": steps[False]}
     phases["all"] = [sum(pair) for pair in zip(*phases.values(), strict=True)]
     for phase, (useful, spent) in phases.items():

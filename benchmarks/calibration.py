@@ -107,7 +107,10 @@ def is_dear(name, method):
 def applies(name, method):
     if method == "Savage-Dickey":
         return CASES[name].null is not None
-    if (name, method) in (("thousand", "prior path"), ("mixture", "reference path")):
+    if (name == "thousand" and method.endswith("path")) or (name, method) == (
+        "mixture",
+        "reference path",
+    ):
         # Each run would take from half a minute to many.
         return False
     # On other models the default is the bridge.

@@ -79,7 +79,10 @@ def test_design_analysis_against_the_sampling_distribution():
 
 def test_the_posterior_predictive():
     y = draw(bf.fit(FULL, seed=1))["y"]
-    assert stats.kstest(y.mean(axis=1), "norm", (Y.sum() / 9, (1 / 9 + 1 / 8) ** 0.5)).pvalue > 1e-4
+    assert (
+        stats.kstest(y.mean(axis=1), stats.norm(Y.sum() / 9, (1 / 9 + 1 / 8) ** 0.5).cdf).pvalue
+        > 1e-4
+    )
 
 
 def test_simulating_cut_priors_and_lags():

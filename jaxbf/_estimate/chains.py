@@ -22,6 +22,7 @@ MAX_REPAIRS = 3
 _WINDOWS = ((0.05, 8.0), (0.05, 16.0), (0.1, 32.0), (0.15, 128.0), (0.2, np.inf), (0.25, np.inf))
 _FINAL_SHARE = 0.2
 _MAX_EXTENSIONS = 4
+_LOCK_STEP_DEPTH = 5
 
 
 def metric_rank(dim: int) -> int:
@@ -136,11 +137,12 @@ def advance(
     *,
     adapt: bool = False,
     max_length: float = np.inf,
+    max_depth: float = np.inf,
     gradients: bool = True,
 ) -> list[core.Draws]:
     """Advance every chain. Returns each target's draws, as (chain, draw, ...)."""
     cells = lanes_of(group, job.num_chains)
-    kernel = job.programs.advance(cells.density, job.sampler.max_tree_depth)
+    kernel = job.programs.advance(cells.density, int(min(job.sampler.max_tree_depth, max_depth)))
 
     def select(out: Any) -> Any:
         return out if gradients else (out[0], out[1]._replace(gradient=None))
@@ -194,8 +196,17 @@ def warm_up(job: Job, group: Sequence[Chains], stretch: int = 1) -> None:
     if total == 0 or not group:
         return
 
-    def window(members: Sequence[Chains], length: int, max_length: float) -> list[Chains]:
-        draws = advance(job, members, max(length, 2), adapt=True, max_length=max_length)
+    # Among many lanes in lock step, some tree is always long while step sizes are being tuned.
+    # Extensions and repairs, which hard posteriors get, are not cut short.
+    in_lock_step = job.engine.vectorized and job.programs.many and stretch == 1
+    depth = _LOCK_STEP_DEPTH if in_lock_step else np.inf
+
+    def window(
+        members: Sequence[Chains], length: int, max_length: float, max_depth: float
+    ) -> list[Chains]:
+        draws = advance(
+            job, members, max(length, 2), adapt=True, max_length=max_length, max_depth=max_depth
+        )
         diagonal = max_length < 100
         moved = job.engine.each(
             lambda pair: _adapt(*pair, diagonal), zip(members, draws, strict=True)
@@ -204,11 +215,11 @@ def warm_up(job: Job, group: Sequence[Chains], stretch: int = 1) -> None:
 
     for share, max_length in _WINDOWS:
         length = round(share * total)
-        unsettled = window(group, length, max_length)
+        unsettled = window(group, length, max_length, depth)
     for _ in range(_MAX_EXTENSIONS if job.sampler.num_warmup is None else 0):
         length = length * 3 // 2
-        unsettled = unsettled and window(unsettled, length, np.inf)
-    final = advance(job, group, max(round(_FINAL_SHARE * total), 1), adapt=True)
+        unsettled = unsettled and window(unsettled, length, np.inf, np.inf)
+    final = advance(job, group, max(round(_FINAL_SHARE * total), 1), adapt=True, max_depth=depth)
     for chains, draws in zip(group, final, strict=True):
         step_size = np.full(job.num_chains, np.median(chains.state.step_size))
         chains.state = chains.state._replace(step_size=step_size)
