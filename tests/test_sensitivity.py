@@ -153,3 +153,9 @@ def test_errors_of_reweighted_cells_match_their_scatter():
     scores = np.array([(curve.log_ml - truth) / curve.mcse for curve in curves])
     assert 0.7 < np.sqrt(np.mean(scores**2)) < 1.3
     assert all(curve.mcse.max() <= 0.02 for curve in curves)
+
+
+def test_a_table_with_an_input_called_dataset():
+    model = bf.Model(lambda dataset=0, mean=0: numpyro.sample("y", dist.Normal(mean), obs=dataset))
+    result = bf.sensitivity(model, grid=pd.DataFrame({"dataset": [1, 2], "mean": [0, 5]}))
+    assert result.log_ml.tolist() == pytest.approx(stats.norm.logpdf([1, 3]))

@@ -61,6 +61,9 @@ def read_grid(grid: Any) -> Grid:
     keys = list(grid.columns if is_table else grid)
     if not keys or len(set(keys)) < len(keys):
         raise ModelError(f"The grid's keys are {keys}. Name each input to vary, once.")
+    if is_table:
+        # In first place, an input of this name would be taken for an axis of data sets.
+        keys.sort(key=lambda key: key == DATASET)
     return _within_limit(Grid({key: _read_values(key, grid[key]) for key in keys}, is_table))
 
 
