@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -25,6 +25,7 @@ GIVEN, REWEIGHTED, BRIDGED, TEMPERED = range(4)
 _CONSTANTS = {"log_ml", "trapezoid", "stepping_stone"}
 
 Problems = tuple[Problem, ...]
+Term = TypeVar("Term")
 
 
 @storable
@@ -179,9 +180,9 @@ class Ledger:
         return found
 
 
-def terms_of(ledgers: Sequence[Ledger]) -> list[Ledger]:
-    """The ledgers, and then those of their priors' masses."""
-    return [*ledgers, *(ledger.mass for ledger in ledgers if ledger.mass)]
+def terms_of(models: Sequence[Term]) -> list[Term]:
+    """Sides or ledgers, and then those of their priors' masses. Checkpoints number them so."""
+    return [*models, *(mass for model in models if (mass := cast(Any, model).mass))]
 
 
 def join_verdicts(

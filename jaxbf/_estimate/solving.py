@@ -11,7 +11,7 @@ from jaxbf._estimate.chains import Chains, prepare_sampling
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job
-from jaxbf._estimate.ledger import Entry
+from jaxbf._estimate.ledger import Entry, terms_of
 from jaxbf._estimate.mixture import prepare_reweighting
 from jaxbf._estimate.planning import Task, divide_pool, plan_pass, share_budget
 from jaxbf._estimate.pool import Pool
@@ -57,7 +57,7 @@ class _Solver:
         self, job: Job, sides: Sequence[Side], share_draws: bool, journal: Journal
     ) -> None:
         self.job, self.share_draws, self.journal = job, share_draws, journal
-        self.sides = [*sides, *(side.mass for side in sides if side.mass)]
+        self.sides = terms_of(sides)
         self.steps = plan_pass(job, self.sides, 0, share_draws)
         self.number, self.budget = 0, job.precision**2
         self.frugal: set[int] = set()

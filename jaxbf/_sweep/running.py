@@ -83,7 +83,7 @@ class Sweep:
     def _resume(
         self, job: Job, sides: Sequence[Side], inputs: Inputs, settings: Any, checkpoint: Checkpoint
     ) -> None:
-        terms = [*sides, *(side.mass for side in sides if side.mass)]
+        terms = terms_of(sides)
 
         def head_fn() -> dict[str, Any]:
             provenance = {"seed": job.seed, "settings": settings}
