@@ -69,6 +69,21 @@ def test_parameters_have_brms_names(terms, names):
     assert list(bf.formula(f"y ~ {terms}", DATA, priors=B).fn.priors) == [*names.split(), "sigma"]
 
 
+@pytest.mark.parametrize(
+    ("response", "family", "priors", "names"),
+    [
+        ("y", "gaussian", {}, "Intercept sigma sd_subj__Intercept"),
+        ("y", "student", {"Intercept": "normal(0, 9)", "sd": "exponential(1)"}, "sigma"),
+        ("rt", "shifted_lognormal", {}, "Intercept ndt"),
+        ("count", "negbinomial", {}, "Intercept"),
+        ("ok", "bernoulli", {}, ""),
+    ],
+)
+def test_default_priors_that_the_data_shaped(response, family, priors, names):
+    model = bf.formula(f"{response} ~ x + (1 | subj)", DATA, family=family, priors=B | priors)
+    assert model.priors_from_data == set(names.split())
+
+
 def test_nested_labels_do_not_collide():
     data = {"y": [1.0, 2.0], "a": ["1_1", "1"], "b": ["1", "1_1"]}
     assert len(bf.formula("y ~ (1 | a:b)", data).levels["a:b"]) == 2

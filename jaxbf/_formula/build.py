@@ -45,6 +45,11 @@ class FormulaModel(Printable, Model):
     def levels(self) -> dict[str, tuple[str, ...]]:
         return {grouping.name: grouping.factor.levels for grouping in self.fn.groupings}
 
+    @property
+    def priors_from_data(self) -> frozenset[str]:
+        """Internal: the parameters whose prior is a default that these data shaped."""
+        return frozenset(name for name, prior in self.fn.priors.items() if prior.from_data)
+
     def fix(self, /, **sites: Any) -> Self:
         """As `Model.fix`. The null of a fixed effect keeps that effect's group-level slopes."""
         nested = super().fix(**sites)

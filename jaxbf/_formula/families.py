@@ -56,6 +56,7 @@ _ANY = "finite", lambda y, _: np.isfinite(y)
 _POSITIVE = "above 0", lambda y, _: y > 0
 _COUNT = "a whole number from 0", _is_count
 _BINARY = ("logit", "probit")
+_LEAST_SCALE = 2.5  # Of brms's default priors.
 FAMILIES = {
     "gaussian": Family(("identity",), _ANY, ("sigma",), lambda eta, sigma: dist.Normal(eta, sigma)),
     "lognormal": Family(
@@ -114,20 +115,20 @@ def to_logit(eta: Any, link: str) -> Any:
 
 def default_priors(family: Family, y: np.ndarray, offset: np.ndarray) -> dict[str, Parameter]:
     """The intercept, ``sd`` and the family's own parameters, with brms's defaults."""
-    location, scale = 0.0, 2.5
-    if family.links != _BINARY:
+    location, scale = 0.0, _LEAST_SCALE
+    if is_located := family.links != _BINARY:
         linked = np.log(np.where(y == 0, 0.1, y)) if family.logs_response else y
         median = np.median(linked)
         location = round(float(median), 1) - float(offset.mean())
         scale = max(scale, round(1.4826 * float(np.median(np.abs(linked - median))), 1))
     half_t = f"student_t(3, 0, {scale:.15g})"
     defaults = {
-        "Intercept": (f"student_t(3, {location:.15g}, {scale:.15g})", None, None),
-        "sd": (half_t, 0.0, None),
-        "sigma": (half_t, 0.0, None),
-        "nu": ("gamma(2, 0.1)", 1.0, None),
-        "shape": ("inv_gamma(0.4, 0.3)", 0.0, None),
-        "ndt": (f"uniform(0, {float(y.min())!r})", 0.0, float(y.min())),
+        "Intercept": (f"student_t(3, {location:.15g}, {scale:.15g})", None, None, is_located),
+        "sd": (half_t, 0.0, None, scale > _LEAST_SCALE),
+        "sigma": (half_t, 0.0, None, scale > _LEAST_SCALE),
+        "nu": ("gamma(2, 0.1)", 1.0, None, False),
+        "shape": ("inv_gamma(0.4, 0.3)", 0.0, None, False),
+        "ndt": (f"uniform(0, {float(y.min())!r})", 0.0, float(y.min()), True),
     }
     return {
         name: Parameter((name,), *defaults[name]) for name in ("Intercept", "sd", *family.extras)

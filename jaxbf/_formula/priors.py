@@ -44,6 +44,7 @@ class Prior(NamedTuple):
 
     text: str
     make: Callable[[Mapping[str, Any]], Any]
+    from_data: bool = False
 
 
 class Parameter(NamedTuple):
@@ -55,12 +56,15 @@ class Parameter(NamedTuple):
         The names under which one can be given, most specific first.
     default
         ``None`` if it must be given.
+    from_data
+        Whether the response shaped the default.
     """
 
     keys: tuple[str, ...]
     default: str | None
     low: float | None = None
     high: float | None = None
+    from_data: bool = False
 
 
 def assign_priors(
@@ -84,9 +88,8 @@ def assign_priors(
             priors[name] = _bounded(name, read[key], parameter)
         elif parameter.default is not None:
             default = read_prior(name, parameter.default, ())
-            priors[name] = _bounded(
-                name, default._replace(text=f"{default.text} (default)"), parameter
-            )
+            default = Prior(f"{default.text} (default)", default.make, parameter.from_data)
+            priors[name] = _bounded(name, default, parameter)
     if missing := [name for name in parameters if name not in priors]:
         lines = "".join(f'\n    "{name}": "normal(0, 1)",' for name in missing)
         raise ModelError(
@@ -183,7 +186,7 @@ def _bounded(name: str, prior: Prior, parameter: Parameter) -> Prior:
             return fn
         return Restricted(fn, low, high)
 
-    return Prior(prior.text + name_bounds(parameter.low, parameter.high), make)
+    return Prior(prior.text + name_bounds(parameter.low, parameter.high), make, prior.from_data)
 
 
 def _within(fn: Any, side: str, limit: float | None, holds: Callable) -> bool:
