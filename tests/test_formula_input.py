@@ -54,7 +54,7 @@ def test_names_with_spaces_and_accents():
     ("terms", "names"),
     [
         ("so * f", "Intercept b_so b_fb b_fc b_so:fb b_so:fc"),
-        ("x:so + so + x", "Intercept b_so b_x b_x:so"),
+        ("x:so + so + x", "Intercept b_so b_x b_so:x"),
         ("0 + f", "b_fa b_fb b_fc"),
         ("x - 1", "b_x"),
         ("(x + so + n)^2 - x:n", "Intercept b_x b_so b_n b_x:so b_so:n"),

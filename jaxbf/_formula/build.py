@@ -1,6 +1,7 @@
 """`formula`: a brms-style mixed model, as a `Model`."""
 
 import functools
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +12,14 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxbf._errors import ModelError
+from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.collapsed import cross_products
+from jaxbf._formula.contrasts import Basis
 from jaxbf._formula.design import Designer, Grouping
+from jaxbf._formula.exact import refuse_exact_fit
 from jaxbf._formula.expressions import parse_expression
 from jaxbf._formula.families import FAMILIES, default_priors, read_family
+from jaxbf._formula.hints import Aliases, explain_intercept, spell_call
 from jaxbf._formula.mixed import MixedModel, correlation_site
 from jaxbf._formula.priors import Parameter, assign_priors
 from jaxbf._formula.syntax import Syntax, parse_formula
@@ -39,6 +43,8 @@ class FormulaModel(Printable, Model):
     num_dropped: int
     takes_frames = True
     _facts: list[tuple[str, str]]
+    _aliases: Aliases
+    _bases: tuple[Basis, ...]
     _build_fn: Callable[[Any], "FormulaModel"]
 
     @property
@@ -52,13 +58,52 @@ class FormulaModel(Printable, Model):
 
     def fix(self, /, **sites: Any) -> Self:
         """As `Model.fix`. The null of a fixed effect keeps that effect's group-level slopes."""
-        nested = super().fix(**sites)
-        for name in sites.keys() - self.fn.priors.keys():
+        self._require_parameters("fix", sites)
+        return super().fix(**sites)
+
+    def restrict(self, /, **sites: tuple[Any, Any]) -> Self:
+        """As `Model.restrict`."""
+        self._require_parameters("restrict", sites)
+        return super().restrict(**sites)
+
+    def _require_parameters(self, verb: str, sites: Mapping[str, Any]) -> None:
+        """Refuse what cannot be fixed or restricted, with a call that means the same and works."""
+        priors, meant = self.fn.priors, dict[str, Any]()
+        for name, value in sites.items():
+            covered = [name] if name in priors else self._aliases.look_up(name)
+            if not covered:
+                raise ModelError(self._explain_absent(verb, name))
+            is_matrix = verb == "fix" and name in priors and np.ndim(value) == 2
+            if not is_matrix and any(own.startswith("L_") for own in covered):
+                raise ModelError(
+                    f"Cannot {verb} {name!r}: the correlations of three or more terms are one "
+                    "matrix, with one prior. For a model without them, write the bar with ||, as "
+                    "in (x || group). To drop only some, split it: (x | group) + (0 + z | group)."
+                )
+            meant |= dict.fromkeys(covered, value)
+        for basis in self._bases:
+            basis.require_whole(verb, meant)
+        for name in (name for name in sites if name not in priors):
             raise ModelError(
-                f"{name!r} has no prior of its own, so it cannot be fixed. Fix a coefficient or a "
-                "standard deviation, or write the shorter formula."
+                f"{name!r} is not the name of a parameter. Write {spell_call(verb, meant)}."
             )
-        return nested
+
+    def _explain_absent(self, verb: str, name: str) -> str:
+        names = [own for own in self.fn.priors if not own.startswith("L_")]
+        if name == "b_Intercept" and "Intercept" in names:
+            return f"{name!r} has no prior of its own. {explain_intercept(names)}"
+        if name in (f"{kind}_{g.name}" for g in self.fn.groupings for kind in "rz"):
+            return (
+                f"{name!r} has no prior of its own. To remove these group effects, write "
+                f"{spell_call('fix', dict.fromkeys(self._aliases.look_up(f'sd{name[1:]}'), 0))}."
+            )
+        return f"There is no parameter {name!r} to {verb}. {suggest(name, names)}"
+
+    def require_finite_integral(self) -> None:
+        """Internal: refuse a response that the terms fit exactly, unless others replace it."""
+        if self.fn.response not in self._inputs:
+            with jax.enable_x64(True):
+                refuse_exact_fit(self.fn, self._inputs, self._fixed, self._restricted)
 
     def data_input(self, site: str) -> str:
         """Internal: the response is an input of the function itself."""
@@ -109,7 +154,7 @@ def formula(
     priors: Mapping[str, Any] | None = None,
     inputs: Mapping[str, Any] | None = None,
     link: str | None = None,
-    contrasts: Mapping[str, str] | None = None,
+    contrasts: Mapping[str, Any] | None = None,
 ) -> FormulaModel:
     """A mixed model with brms's priors and marginal likelihood, as an ordinary `Model`.
 
@@ -132,7 +177,9 @@ def formula(
     link
         ``"probit"`` for binary data; the default is brms's.
     contrasts
-        For a factor's column: ``"treatment"`` (the default), ``"sum"`` or ``"orthonormal"``.
+        For a factor's column: ``"treatment"`` (the default), ``"sum"``, ``"helmert"``, ``"poly"``,
+        ``"orthonormal"``, or a matrix with a row for each level. An entry for a column that the
+        formula does not use is ignored, so that a smaller model can share the dictionary.
 
     Raises
     ------
@@ -153,14 +200,21 @@ def formula(
     offset = sum(
         (designer.numbers(term, "offset") for term in syntax.offsets), np.zeros(table.size)
     )
-    columns, groupings = designer.columns(syntax.terms), designer.groupings(syntax.bars)
     is_centred = () in syntax.terms
+    # brms codes factors as beside an intercept after 0 + Intercept, though not inside a bar.
+    design = designer.design(
+        syntax.terms, is_centred or any("Intercept" in t for t in syntax.terms)
+    )
+    columns, groupings = design.columns, designer.groupings(syntax.bars)
+    options = {key: dict(value or {}) for key, value in options.items()}
+    options["contrasts"] = designer.used_contrasts()
     coefficients = tuple(c if c == "Intercept" and is_centred else f"b_{c}" for c in columns)
     fixed = np.column_stack([np.zeros((table.size, 0)), *columns.values()])
     centres = np.array([is_centred * fixed[:, at].mean() * (at > 0) for at in range(len(columns))])
     fixed = fixed - centres
     parameters = _parameters(coefficients, groupings, default_priors(FAMILIES[name], y, offset))
-    assigned = assign_priors(parameters, priors or {}, list(inputs or {}))
+    aliases = _aliases(parameters, design.terms, groupings)
+    assigned = assign_priors(parameters, priors or {}, list(inputs or {}), aliases)
 
     by_size = tuple(sorted(groupings, key=lambda grouping: -grouping.size))
     sums = None
@@ -185,6 +239,8 @@ def formula(
     model = FormulaModel(fn, **(inputs or {})).named(" ".join(text.split()))
     model.may_read_types = any(map(callable, (priors or {}).values()))
     model._build_fn = functools.partial(formula, text, family=family, link=link, **options)
+    model._aliases = aliases
+    model._bases = tuple(Basis(b.column, tuple(f"b_{n}" for n in b.names)) for b in design.bases)
     model.num_dropped, model.dropped_rows = table.num_dropped, table.dropped
     dropped = f" ({table.num_dropped:,} dropped for missing values)" if table.num_dropped else ""
     integrated = [] if sums is None else by_size if sums.num_integrated else by_size[:1]
@@ -203,6 +259,8 @@ def formula(
     ]
     with jax.enable_x64(True):
         model.read_sites(lambda *_: None)
+        for basis in model._bases:
+            basis.require_spherical(assigned, model.inputs)
     if table.dropped:
         gaps = ", ".join(f"{count:,} in {column!r}" for column, count in table.gaps.items())
         warnings.warn(
@@ -255,3 +313,24 @@ def _parameters(
             keys = "__".join([f"cor_{grouping.name}", *columns]), f"cor_{grouping.name}", "cor"
             parameters[correlation_site(grouping, columns)] = Parameter(keys, "lkj(1)")
     return parameters | defaults
+
+
+def _aliases(
+    parameters: Mapping[str, Parameter],
+    terms: Mapping[str, Sequence[str]],
+    groupings: Sequence[Grouping],
+) -> Aliases:
+    covered: dict[str, list[str]] = {}
+    for name, parameter in parameters.items():
+        for key in parameter.keys:
+            covered.setdefault(key, []).append(name)
+    prefixes = [("b_", terms), *((f"sd_{g.name}__", g.terms) for g in groupings)]
+    for prefix, own in prefixes:
+        for label, columns in own.items():
+            covered.setdefault(prefix + label, [prefix + column for column in columns])
+    for grouping in groupings:
+        for columns in grouping.correlated:
+            for pair in itertools.combinations(columns, 2):
+                site = correlation_site(grouping, columns)
+                covered.setdefault(correlation_site(grouping, pair), [site])
+    return Aliases(covered)

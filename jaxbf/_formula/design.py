@@ -1,41 +1,65 @@
-"""Design matrices, by formulae, under brms's names."""
+"""Design matrices by R's rules, under brms's names."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import formulae
 import numpy as np
-import pandas as pd
-from formulae.categorical import ContrastMatrix, Encoding
-from scipy.linalg import helmert
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._formula.expressions import Expression, parse_expression
+from jaxbf._formula.contrasts import (
+    Basis,
+    Coding,
+    code_factor,
+    orthogonal_polynomials,
+    read_contrasts,
+)
+from jaxbf._formula.expressions import NAME, NUMBER, Expression, normalise, parse_expression
+from jaxbf._formula.hints import RENAMED
 from jaxbf._formula.syntax import MAX_TERMS, Bar, Syntax, Term
 from jaxbf._formula.table import Factor, Table
 
 MAX_GROUP_COLUMNS = 20
+_AS_FACTOR = ("C", "factor", "as.factor")
+
+
+def _center(values: Any) -> Any:
+    known = ~np.isnan(values)
+    return values - np.sum(values, where=known) / np.sum(known)
+
+
+def _scale(values: Any) -> Any:
+    centred = _center(values)
+    return centred / np.sqrt(np.nansum(centred**2) / (np.sum(~np.isnan(values)) - 1))
+
+
 _FUNCTIONS: dict[str, Callable] = {
     **{
         name: getattr(np, name)
         for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos")
     },
     "I": lambda x: x,
-    "scale": lambda x: (x - np.mean(x)) / np.sqrt(np.sum((x - np.mean(x)) ** 2) / (np.size(x) - 1)),
-    "center": lambda x: x - np.mean(x),
+    "scale": _scale,
+    "center": _center,
 }
-_CONTRASTS: dict[str, Callable[[int], np.ndarray]] = {
-    "treatment": lambda count: np.eye(count)[:, 1:],
-    "sum": lambda count: np.vstack([np.eye(count - 1), -np.ones(count - 1)]),
-    "orthonormal": lambda count: helmert(count).T,
-}
-_AS_FACTOR = ("C", "factor", "as.factor")
-_RENAMED = str.maketrans(
-    {"+": "P", "-": "M", "*": "MU", "/": "D", "^": "E", "=": "EQ", "$": "USD"}
-    | dict.fromkeys(" ()[],\"'?`", "")
-)
+
+
+class Design(NamedTuple):
+    """The columns of some terms, by name.
+
+    Attributes
+    ----------
+    terms
+        The names of each term's columns, under each way to write that term.
+    bases
+        The sets of columns that are an arbitrary basis.
+    """
+
+    columns: dict[str, np.ndarray]
+    terms: dict[str, tuple[str, ...]]
+    bases: tuple[Basis, ...]
 
 
 class Grouping(NamedTuple):
@@ -45,6 +69,7 @@ class Grouping(NamedTuple):
     factor: Factor
     columns: dict[str, np.ndarray]
     correlated: tuple[tuple[str, ...], ...]
+    terms: dict[str, tuple[str, ...]]
 
     @property
     def matrix(self) -> np.ndarray:
@@ -55,19 +80,23 @@ class Grouping(NamedTuple):
         return len(self.factor.levels) * len(self.columns)
 
 
-class _Coding(Encoding):
-    """One factor's contrasts. Columns are labelled by their position in ``labels``."""
+class _Variable(NamedTuple):
+    """A factor's ``coding`` and each row's level, or else (row, column) numbers."""
 
-    def __init__(self, kind: str, levels: tuple[str, ...]) -> None:
-        self.kind, self.levels, self.matrix = kind, levels, _CONTRASTS[kind](len(levels))
-        numbered = map(str, range(1, len(levels)))
-        self.labels = [*levels, *(levels[1:] if kind == "treatment" else numbered)]
+    label: str
+    values: np.ndarray
+    coding: Coding | None = None
 
-    def code_with_intercept(self, levels: list) -> ContrastMatrix:
-        return ContrastMatrix(np.eye(len(levels)), list(map(str, range(len(levels)))))
+    def suffixes(self, by_contrasts: bool) -> Sequence[str]:
+        if self.coding is not None:
+            return self.coding.suffixes if by_contrasts else self.coding.levels
+        width = self.values.shape[1]
+        return [str(at + 1) for at in range(width)] if width > 1 else [""]
 
-    def code_without_intercept(self, levels: list) -> ContrastMatrix:
-        return ContrastMatrix(self.matrix, list(map(str, range(len(levels), len(self.labels)))))
+    def column(self, index: int, by_contrasts: bool) -> np.ndarray:
+        if self.coding is None:
+            return self.values[:, index]
+        return self.coding.matrix[self.values, index] if by_contrasts else self.values == index
 
 
 class Designer:
@@ -77,11 +106,16 @@ class Designer:
         terms = [*syntax.terms, *(term for bar in syntax.bars for term in (*bar.terms, bar.group))]
         texts = [syntax.response, *filter(None, [syntax.trials]), *syntax.offsets]
         texts += [text for term in terms for text in term if text != "Intercept"]
-        self.table = Table(
-            data, (name for text in texts for name in _columns_in(parse_expression(text)))
-        )
-        self._contrasts = {name: _read_contrast(kind) for name, kind in contrasts.items()}
-        self._codings: dict[str, _Coding] = {}
+        self.table = Table(data, _columns_of(texts))
+        on_the_right = set(_columns_of(texts[1:]))
+        # A response made of several columns, such as a change from a baseline, may share some.
+        if len(own := set(_columns_of(texts[:1]))) == 1 and own <= on_the_right:
+            raise ModelError(
+                f"The response {own.pop()!r} is on both sides of the formula, so the model is no "
+                "distribution for it. Remove it from the right-hand side."
+            )
+        self._given = {normalise(name): read_contrasts(kind) for name, kind in contrasts.items()}
+        self._variables: dict[str, _Variable] = {}
 
     def numbers(self, text: str, wrapper: str | None = None) -> np.ndarray:
         """A numeric variable, which may stand inside ``wrapper(...)``."""
@@ -91,12 +125,18 @@ class Designer:
             if function != wrapper or len(arguments) != 1 or keywords:
                 raise ModelError(f"{text!r} is not supported there. Write {wrapper}(column).")
             expression = arguments[0]
-        return self._finite(expression)
+        # Unlike predictors, brms computes the response and the offsets from the complete rows.
+        values = expression.evaluate(self.table.numbers, _FUNCTIONS)
+        return self._finite(expression, np.broadcast_to(values, self.table.size))
 
-    def _finite(self, expression: Expression) -> np.ndarray:
-        values = np.broadcast_to(
-            expression.evaluate(self.table.numbers, _FUNCTIONS), self.table.size
-        )
+    def _predictor(self, expression: Expression) -> np.ndarray:
+        """A numeric variable in every row of the frame, which is where brms scales it."""
+        values = expression.evaluate(self.table.numbers_in_all_rows, _FUNCTIONS)
+        values = np.broadcast_to(values, self.table.kept.shape)
+        self._finite(expression, values[self.table.kept])
+        return values
+
+    def _finite(self, expression: Expression, values: np.ndarray) -> np.ndarray:
         if (bad := np.flatnonzero(~np.isfinite(values))).size:
             raise ModelError(
                 f"{expression.text} is {values[bad[0]]} in {self.table.row(bad[0])}. Correct or "
@@ -104,116 +144,131 @@ class Designer:
             )
         return values
 
-    def columns(self, terms: Sequence[Term]) -> dict[str, np.ndarray]:
-        """The design matrix of some terms, by column."""
-        variables = list(dict.fromkeys(text for term in terms for text in term))
-        if not variables:
-            return {"Intercept": np.ones(self.table.size)} if terms else {}
-        # formulae sees only placeholders, so no text of the user's is ever evaluated by it.
-        frame, spelling, labels = {}, {}, []
-        for index, text in enumerate(variables):
-            frame[f"v{index}"], pattern, suffixes = self._variable(text)
-            spelling[text] = pattern.format(index)
-            labels.append([(text + suffix).translate(_RENAMED) for suffix in suffixes])
-        widths = {
-            text: len(self._codings[text].levels) - 1 if text in self._codings else len(names)
-            for text, names in zip(variables, labels, strict=True)
-        }
-        if sum(math.prod(widths[text] for text in term) for term in terms) > MAX_TERMS:
+    def design(self, terms: Sequence[Term], has_intercept: bool) -> Design:
+        """The design matrix of some terms. ``has_intercept`` decides how factors are coded."""
+        texts = list(dict.fromkeys(text for term in terms for text in term))
+        self._variables |= {t: self._variable(t) for t in texts if t not in self._variables}
+        factors = {text for text in texts if self._variables[text].coding}
+        plans = [
+            [(self._variables[text], text in contrasted) for text in term]
+            for term, contrasted in zip(
+                terms, _contrasted(terms, factors, has_intercept), strict=True
+            )
+        ]
+        count = sum(math.prod(len(v.suffixes(how)) for v, how in plan) for plan in plans if plan)
+        if count > MAX_TERMS:
             raise ModelError(
-                f"The terms in {variables} need over {MAX_TERMS} coefficients. Make a factor with "
+                f"The terms in {texts} need over {MAX_TERMS} coefficients. Make a factor with "
                 "many levels a group: (1 | name)."
             )
-        skeleton = [":".join(map(spelling.__getitem__, term)) for term in terms if term]
-        codings = {
-            f"c{at}": self._codings[text]
-            for at, text in enumerate(variables)
-            if text in self._codings
-        }
-        matrix = formulae.design_matrices(
-            " + ".join([str(int(() in terms)), *skeleton]),
-            pd.DataFrame(frame),
-            extra_namespace=codings,
-        ).common.as_dataframe()
-
-        def rename(label: str) -> str:
-            parts = re.findall(r"v(\d+)[^\[:]*(?:\[(\d+)\])?", label)
-            return (
-                ":".join(labels[int(variable)][int(column or 0)] for variable, column in parts)
-                or label
-            )
-
-        columns = {rename(label): values.to_numpy(float) for label, values in matrix.items()}
-        if len(columns) < matrix.shape[1]:
+        parts = [self._term(plan) for plan in plans]
+        columns = {name: values for part in parts for name, values in part.columns.items()}
+        if len(columns) < count + (() in terms):
             raise ModelError(
-                f"Two coefficients of {variables} get the same name. Rename a column or a level."
+                f"Two coefficients of {texts} get the same name. Rename a column or a level; and "
+                "write Intercept only as 0 + Intercept."
             )
-        return columns
+        return Design(
+            columns,
+            {label: names for part in parts for label, names in part.terms.items()},
+            tuple(basis for part in parts for basis in part.bases),
+        )
 
-    def _variable(self, text: str) -> tuple[Any, str, list[str]]:
-        """A variable's values, its spelling for formulae, and the suffixes of its columns."""
+    def _term(self, plan: Sequence[tuple[_Variable, bool]]) -> Design:
+        """One term's columns, from each of its variables and whether it enters by contrasts."""
+        suffixes = [variable.suffixes(how) for variable, how in plan]
+        arbitrary = {
+            at: variable.coding.column
+            for at, (variable, how) in enumerate(plan)
+            if how and variable.coding and variable.coding.is_arbitrary
+        }
+        columns, mixed = {}, dict[tuple, list[str]]()
+        # In R the first variable's columns change fastest.
+        for backwards in itertools.product(*(range(len(own)) for own in reversed(suffixes))):
+            indices, values, labels = backwards[::-1], np.ones(self.table.size), []
+            for (variable, how), own, index in zip(plan, suffixes, indices, strict=True):
+                values = values * variable.column(index, how)
+                labels.append(variable.label + own[index])
+            name = ":".join(labels).translate(RENAMED) or "Intercept"
+            columns[name] = values
+            others = tuple(index for at, index in enumerate(indices) if at not in arbitrary)
+            mixed.setdefault(others, []).append(name)
+        spellings = (
+            ":".join(v.label for v, _ in plan),
+            ":".join(v.coding.column if v.coding else v.label for v, _ in plan),
+        )
+        bases = (Basis(min(arbitrary.values()), tuple(n)) for n in mixed.values() if arbitrary)
+        return Design(columns, dict.fromkeys(filter(None, spellings), tuple(columns)), tuple(bases))
+
+    def _variable(self, text: str) -> _Variable:
         if text == "Intercept":
-            return np.ones(self.table.size), "v{}", [""]
-        expression = parse_expression(text)
+            return _Variable(text, np.ones((self.table.size, 1)))
+        expression, label = parse_expression(text), _as_r_prints(text)
         function, arguments, keywords = expression.call()
         if function == "poly":
-            degree: Any = (
-                getattr(arguments[1].node, "value", None)
-                if len(arguments) == 2 and not keywords
-                else None
-            )
-            if (
-                degree not in range(1, 10)
-                or len(np.unique(values := self._finite(arguments[0]))) <= degree
-            ):
-                raise ModelError(
-                    f"{text}: write poly(column, degree), with a degree from 1 to 9 and below the "
-                    "number of distinct values."
-                )
-            return (
-                values,
-                f"poly(v{{}}, {int(degree)})",
-                [str(power + 1) for power in range(int(degree))],
-            )
-        name, kind = expression.name, None
+            return _Variable(label, self._polynomials(expression))
+        name, contrasts = expression.name, None
         if function in _AS_FACTOR:
-            name, options = (
-                arguments[0].name if arguments else None,
-                [*arguments[1:], *keywords.values()],
-            )
-            if name is None or len(options) > 1:
+            name = arguments[0].name if arguments else None
+            options = [option.name for option in (*arguments[1:], *keywords.values())]
+            if name is None or len(options) > 1 or None in options:
                 raise ModelError(
                     f"{text}: write factor(column), or C(column, sum) to choose contrasts."
                 )
-            kind = _read_contrast(options[0].name) if options else None
+            contrasts = read_contrasts(options[0]) if options else None
         elif name is None or self.table.is_numeric(name):
-            return self._finite(expression), "v{}", [""]
-        codes, levels = self.table.factor(name)
+            return _Variable(label, self._predictor(expression)[self.table.kept, None])
+        # brms finds a factor's levels before it drops incomplete rows, and those of text after.
+        is_factor = function is not None or self.table.is_categorical(name)
+        codes, levels = self.table.factor(name, of_all_rows=is_factor)
         if not 2 <= len(levels) <= MAX_TERMS:
             raise ModelError(
                 f"The factor {name!r} has {len(levels)} levels, and a predictor needs from 2 to "
                 f"{MAX_TERMS}. Drop it, or make it a group."
             )
-        coding = self._codings[text] = _Coding(
-            kind or self._contrasts.get(name, "treatment"), levels
+        if contrasts is None:
+            contrasts = self._given.get(name, "treatment")
+        return _Variable(label, codes, code_factor(name, levels, contrasts))
+
+    def _polynomials(self, expression: Expression) -> np.ndarray:
+        _, arguments, keywords = expression.call()
+        degree: Any = None
+        if len(arguments) == 2 and not keywords:
+            degree = getattr(arguments[1].node, "value", None)
+        if degree in range(1, 10):
+            values = self._predictor(arguments[0])
+            known = np.isfinite(values)
+            if len(np.unique(values[known])) > degree:
+                return orthogonal_polynomials(values[known], int(degree))[self.table.kept[known]]
+        raise ModelError(
+            f"{expression.text}: write poly(column, degree), with a degree from 1 to 9 and below "
+            "the number of distinct values."
         )
-        return pd.Categorical(codes, ordered=True), "C(v{0}, c{0})", coding.labels
 
     def groupings(self, bars: Sequence[Bar]) -> list[Grouping]:
         """One `Grouping` for each factor, however many bars name it."""
         result = []
         for group in dict.fromkeys(bar.group for bar in bars):
             name = ":".join(text.strip("`") for text in group)
-            own = [(bar, self.columns(bar.terms)) for bar in bars if bar.group == group]
-            columns = {key: values for _, part in own for key, values in part.items()}
-            if not len(columns) == sum(len(part) for _, part in own) <= MAX_GROUP_COLUMNS:
+            own = [(b, self.design(b.terms, () in b.terms)) for b in bars if b.group == group]
+            columns = {key: values for _, part in own for key, values in part.columns.items()}
+            if not len(columns) == sum(len(part.columns) for _, part in own) <= MAX_GROUP_COLUMNS:
                 raise ModelError(
                     f"The terms for {name!r} repeat a coefficient, or are over "
                     f"{MAX_GROUP_COLUMNS}. "
                     f"Each bar has its own intercept, unless it is written (0 + x | {name})."
                 )
-            correlated = tuple(tuple(part) for bar, part in own if bar.correlated and len(part) > 1)
-            result.append(Grouping(name, self._joint_factor(group), columns, correlated))
+            for basis in (basis for _, part in own for basis in part.bases):
+                raise basis.refusal(
+                    f"slopes by {name!r} with a standard deviation for each of its columns",
+                    f"Write (1 | {name}) + (1 | {name}:{basis.column}), which treats the levels "
+                    f"alike, or C({basis.column}, sum) inside the bar",
+                )
+            correlated = tuple(
+                tuple(part.columns) for bar, part in own if bar.correlated and len(part.columns) > 1
+            )
+            terms = {label: names for _, part in own for label, names in part.terms.items()}
+            result.append(Grouping(name, self._joint_factor(group), columns, correlated, terms))
         return result
 
     def _joint_factor(self, group: Term) -> Factor:
@@ -230,32 +285,60 @@ class Designer:
         )
         return Factor(codes.ravel(), tuple(levels))
 
+    def used_contrasts(self) -> dict[str, Any]:
+        """The given contrasts that a factor took. A larger model may have use for the others."""
+        factors = [v.coding.column for v in self._variables.values() if v.coding]
+        numeric = [t for t, v in self._variables.items() if not v.coding and t != "Intercept"]
+        for name in (name for name in self._given if name not in factors):
+            if name not in self.table.names:
+                raise ModelError(
+                    f"contrasts names {name!r}, which is not a column of the data. "
+                    f"{suggest(name, factors or self.table.names)}"
+                )
+            if name in _columns_of(numeric):
+                raise ModelError(
+                    f"contrasts names {name!r}, which this formula uses as a number. Write "
+                    f"factor({name}) in the formula, or remove that entry."
+                )
+        return {name: given for name, given in self._given.items() if name in factors}
+
     def describe_codings(self) -> list[tuple[str, str]]:
-        """Each factor's contrasts, for printing. Contrasts given for no factor are refused."""
-        factors = [name for text in self._codings for name in _columns_in(parse_expression(text))]
-        for name in self._contrasts.keys() - set(factors):
-            raise ModelError(
-                f"contrasts names {name!r}, which is not a factor in the formula. "
-                f"{suggest(name, factors)}"
-            )
-
-        def describe(coding: _Coding) -> str:
-            rows = (" ".join(f"{value:.3g}" for value in row) for row in coding.matrix)
-            table = ", ".join(
-                f"{level} = ({row})" for level, row in zip(coding.levels, rows, strict=True)
-            )
-            shown = table if len(coding.levels) <= 6 else ", ".join(coding.levels)
-            return f"{coding.kind} contrasts: {shown}"
-
-        return [(text, describe(coding)) for text, coding in self._codings.items()]
+        """Each factor's contrasts, for printing."""
+        return [(text, v.coding.describe()) for text, v in self._variables.items() if v.coding]
 
 
-def _read_contrast(given: Any) -> str:
-    kind = str(given).casefold().removeprefix("contr.").replace("-", "").replace("_", "")
-    kind = "orthonormal" if kind in ("equalprior", "orthonorm") else kind
-    if kind not in _CONTRASTS:
-        raise ModelError(f"The contrasts {given!r} are unknown. {suggest(given, _CONTRASTS)}")
-    return kind
+def _contrasted(terms: Sequence[Term], factors: set[str], has_intercept: bool) -> list[set[str]]:
+    """For each term, the factors that enter by contrasts, and not by a column for every level.
+
+    Those are the ones without which the term is empty or lies within an earlier term (Chambers &
+    Hastie 1992). Without an intercept, the first factor of all takes its place.
+    """
+    chosen = []
+    for at, term in enumerate(terms):
+        earlier = [set(), *map(set, terms[:at])]
+        own = [text for text in term if text in factors]
+        contrasted = {text for text in own if any(set(term) - {text} <= old for old in earlier)}
+        if own and not has_intercept:
+            contrasted, has_intercept = contrasted - {own[0]}, True
+        chosen.append(contrasted)
+    return chosen
+
+
+def _as_r_prints(text: str) -> str:
+    """A variable with R's spelling of powers and numbers: the shorter form, or else the plain."""
+
+    def respell(match: re.Match) -> str:
+        if not match["number"]:
+            return "^" if match[0] == "**" else match[0]
+        value = float(match["number"])
+        forms = np.format_float_positional, np.format_float_scientific
+        return min((form(value, trim="-") for form in forms), key=len)
+
+    return re.sub(rf"(?P<number>{NUMBER})|{NAME}|\*\*", respell, text)
+
+
+def _columns_of(texts: Iterable[str]) -> Iterator[str]:
+    return (name for text in texts for name in _columns_in(parse_expression(text)))
 
 
 def _columns_in(expression: Expression) -> Iterator[str]:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbf._errors import ModelError, suggest
+from jaxbf._formula.hints import refuse_unsupported
 
 NAME = r"`[^`]+`|[^\W\d][\w.]*"
-_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _MAX_LENGTH, _MAX_DEPTH = 4000, 20
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -82,6 +83,7 @@ class Expression(NamedTuple):
         if isinstance(node, ast.Constant) and isinstance(node.value, float):
             return np.float64(node.value)
         if function is not None and function not in functions:
+            refuse_unsupported(function)
             raise ModelError(
                 f"In {self.text!r}, the function {function!r} is unknown. "
                 f"{suggest(function, functions)}"
@@ -113,7 +115,7 @@ def parse_expression(text: str) -> Expression:
         names.append(normalise(match[0].strip("`\"'")))
         return f" n{len(names) - 1} "
 
-    tokens = rf"(?P<number>{_NUMBER})|{NAME}|\"[^\"]*\"|'[^']*'|(?P<other>\S)"
+    tokens = rf"(?P<number>{NUMBER})|{NAME}|\"[^\"]*\"|'[^']*'|(?P<other>\S)"
     source = " ".join(re.sub(tokens, translate, text).split())
     try:
         # So many operators would overflow the stack of any recursive reader.

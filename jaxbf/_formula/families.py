@@ -1,5 +1,6 @@
 """Response distributions, and brms's default priors for them."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,10 +8,18 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.special import log_ndtr
+from jax.nn import softplus
+from jax.scipy.special import gammaln, log_ndtr
+from numpyro.distributions.util import validate_sample
 
 from jaxbf._errors import ModelError, suggest
+from jaxbf._formula.hints import OTHER_FAMILIES
 from jaxbf._formula.priors import Parameter
+
+# From here two terms of Stirling's series are exact, and a difference of gammaln loses 1e-12.
+_STIRLING_FROM = 1e3
+# Past this shape or nu a density equals its limit to rounding, and its gradient would underflow.
+_LIMITING = 1e30
 
 
 class Family(NamedTuple):
@@ -48,40 +57,95 @@ class _ShiftedLogNormal(dist.Distribution):
         return self.base_dist.log_prob(value - self.shift)
 
 
+def _log_rising_ratio(start: Any, steps: Any) -> Any:
+    """``log(gamma(start + steps) / gamma(start) / start**steps)``, which nears 0 as start grows."""
+    is_small = start < _STIRLING_FROM
+    # Neither branch may overflow where it is unused, or the gradient would be NaN.
+    small, large = jnp.where(is_small, start, 1.0), jnp.where(is_small, 1.0, start)
+
+    def correction(x: Any) -> Any:
+        return (1 - (1 / x) ** 2 / 30) / (12 * x)
+
+    series = (large + steps - 0.5) * jnp.log1p(steps / large) - steps
+    return jnp.where(
+        is_small,
+        gammaln(small + steps) - gammaln(small) - steps * jnp.log(small),
+        series + correction(large + steps) - correction(large),
+    )
+
+
+class NegativeBinomial(dist.NegativeBinomialLogits):
+    """NumPyro's, with a density that stays accurate as it nears the Poisson."""
+
+    @validate_sample
+    def log_prob(self, value: Any) -> Any:
+        shape = self.total_count
+        return (
+            _log_rising_ratio(shape, value)
+            - gammaln(value + 1.0)
+            + value * (jnp.log(shape) - softplus(-self.logits))
+            - shape * softplus(self.logits)
+        )
+
+
+class StudentT(dist.StudentT):
+    """NumPyro's, with a density that stays accurate as it nears the normal."""
+
+    @validate_sample
+    def log_prob(self, value: Any) -> Any:
+        squares = ((value - self.loc) / self.scale) ** 2
+        constant = _log_rising_ratio(self.df / 2, 0.5) - math.log(math.tau) / 2
+        return constant - jnp.log(self.scale) - (self.df + 1) / 2 * jnp.log1p(squares / self.df)
+
+
+# These have names, and are no lambdas, so that a model can be pickled.
+def _student(eta: Any, sigma: Any, nu: Any) -> StudentT:
+    return StudentT(jnp.minimum(nu, _LIMITING), eta, sigma)
+
+
+def _poisson(eta: Any) -> dist.Poisson:
+    return dist.Poisson(jnp.exp(eta))
+
+
+def _negbinomial(eta: Any, shape: Any) -> NegativeBinomial:
+    shape = jnp.minimum(shape, _LIMITING)
+    return NegativeBinomial(shape, eta - jnp.log(shape))
+
+
+def _is_finite(y: np.ndarray, trials: Any) -> np.ndarray:
+    return np.isfinite(y)
+
+
+def _is_positive(y: np.ndarray, trials: Any) -> np.ndarray:
+    return y > 0
+
+
 def _is_count(y: np.ndarray, trials: Any) -> np.ndarray:
     return (y >= 0) & (y == np.rint(y)) & (y <= (np.inf if trials is None else trials))
 
 
-_ANY = "finite", lambda y, _: np.isfinite(y)
-_POSITIVE = "above 0", lambda y, _: y > 0
+def _is_binary(y: np.ndarray, trials: Any) -> np.ndarray:
+    return _is_count(y, 1)
+
+
+_ANY = "finite", _is_finite
+_POSITIVE = "above 0", _is_positive
 _COUNT = "a whole number from 0", _is_count
 _BINARY = ("logit", "probit")
 _LEAST_SCALE = 2.5  # Of brms's default priors.
 FAMILIES = {
-    "gaussian": Family(("identity",), _ANY, ("sigma",), lambda eta, sigma: dist.Normal(eta, sigma)),
-    "lognormal": Family(
-        ("identity",), _POSITIVE, ("sigma",), lambda eta, sigma: dist.LogNormal(eta, sigma), True
-    ),
+    "gaussian": Family(("identity",), _ANY, ("sigma",), dist.Normal),
+    "lognormal": Family(("identity",), _POSITIVE, ("sigma",), dist.LogNormal, True),
     "shifted_lognormal": Family(
         ("identity",), _POSITIVE, ("sigma", "ndt"), _ShiftedLogNormal, True
     ),
-    "student": Family(
-        ("identity",), _ANY, ("sigma", "nu"), lambda eta, sigma, nu: dist.StudentT(nu, eta, sigma)
-    ),
-    "bernoulli": Family(
-        _BINARY, ("0 or 1", lambda y, _: _is_count(y, 1)), (), dist.BernoulliLogits
-    ),
+    "student": Family(("identity",), _ANY, ("sigma", "nu"), _student),
+    "bernoulli": Family(_BINARY, ("0 or 1", _is_binary), (), dist.BernoulliLogits),
     "binomial": Family(
         _BINARY, ("a whole number from 0 to its trials", _is_count), (), dist.BinomialLogits
     ),
-    "poisson": Family(("log",), _COUNT, (), lambda eta: dist.Poisson(jnp.exp(eta)), True),
-    "negbinomial": Family(
-        ("log",),
-        _COUNT,
-        ("shape",),
-        lambda eta, shape: dist.NegativeBinomialLogits(shape, eta - jnp.log(shape)),
-        True,
-    ),
+    "poisson": Family(("log",), _COUNT, (), _poisson, True),
+    "negbinomial": Family(("log",), _COUNT, ("shape",), _negbinomial, True),
 }
 _ALIASES: Mapping[str, str] = {
     "normal": "gaussian",
@@ -95,6 +159,11 @@ def read_family(text: Any, link: str | None) -> tuple[str, str]:
     name, _, rest = str(text).casefold().partition("(")
     name = re.sub(r"[-\s]+", "_", name.strip())
     name = _ALIASES.get(name, name)
+    if name in OTHER_FAMILIES:
+        raise ModelError(
+            f"brms's family {name!r} is not supported. Write the model in NumPyro, and pass it to "
+            f"jaxbf.Model. Formulas have the families {', '.join(FAMILIES)}."
+        )
     if name not in FAMILIES:
         raise ModelError(f"The family {text!r} is unknown. {suggest(name, FAMILIES)}")
     links = FAMILIES[name].links
@@ -113,14 +182,23 @@ def to_logit(eta: Any, link: str) -> Any:
     return log_ndtr(eta) - log_ndtr(-eta) if link == "probit" else eta
 
 
+def round_as_r(value: float) -> float:
+    """To one decimal: the nearer neighbour as floating point measures it, or else the even one."""
+    if abs(value) >= 1e14:
+        return value
+    tenths = math.floor(abs(value) * 10)
+    nearest = min(tenths, tenths + 1, key=lambda n: (abs(n / 10 - abs(value)), n % 2))
+    return math.copysign(nearest / 10, value) + 0.0
+
+
 def default_priors(family: Family, y: np.ndarray, offset: np.ndarray) -> dict[str, Parameter]:
     """The intercept, ``sd`` and the family's own parameters, with brms's defaults."""
     location, scale = 0.0, _LEAST_SCALE
     if is_located := family.links != _BINARY:
         linked = np.log(np.where(y == 0, 0.1, y)) if family.logs_response else y
         median = np.median(linked)
-        location = round(float(median), 1) - float(offset.mean())
-        scale = max(scale, round(1.4826 * float(np.median(np.abs(linked - median))), 1))
+        location = round_as_r(float(median)) - float(offset.mean())
+        scale = max(scale, round_as_r(1.4826 * float(np.median(np.abs(linked - median)))))
     half_t = f"student_t(3, 0, {scale:.15g})"
     defaults = {
         "Intercept": (f"student_t(3, {location:.15g}, {scale:.15g})", None, None, is_located),

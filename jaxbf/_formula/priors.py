@@ -1,5 +1,6 @@
 """Priors: brms's strings, NumPyro's distributions, or functions that make one from inputs."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,6 +12,7 @@ import numpyro.distributions as dist
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.expressions import Expression, normalise, parse_expression, require_modest
+from jaxbf._formula.hints import OTHER_PRIORS, Aliases, explain_intercept
 from jaxbf._model.distributions import Restricted
 from jaxbf._model.wording import brief, name_bounds
 
@@ -40,7 +42,10 @@ _FUNCTIONS = {
 
 
 class Prior(NamedTuple):
-    """A prior as printed, and the function from the model's inputs to its distribution."""
+    """A prior as printed, and the function from the model's inputs to its distribution.
+
+    That function is never a closure, so that a model can be pickled.
+    """
 
     text: str
     make: Callable[[Mapping[str, Any]], Any]
@@ -68,7 +73,10 @@ class Parameter(NamedTuple):
 
 
 def assign_priors(
-    parameters: Mapping[str, Parameter], given: Mapping[str, Any], inputs: Collection[str]
+    parameters: Mapping[str, Parameter],
+    given: Mapping[str, Any],
+    inputs: Collection[str],
+    aliases: Aliases,
 ) -> dict[str, Prior]:
     """The prior of each parameter, cut to its bounds."""
     given = {re.sub("^L(?=_|$)", "cor", normalise(key)): value for key, value in given.items()}
@@ -77,10 +85,13 @@ def assign_priors(
     )
     for key in given:
         if key not in known:
-            nearest = f"b_{key}" if f"b_{key}" in known else key
-            raise ModelError(
-                f"There is no parameter {key!r} to give a prior to. {suggest(nearest, known)}"
-            )
+            hint = _redirect(key, parameters, aliases) or suggest(key, known)
+            raise ModelError(f"There is no parameter {key!r} to give a prior to. {hint}")
+    if "b_Intercept" in parameters and "Intercept" in given and "b_Intercept" not in given:
+        raise ModelError(
+            "With 0 + Intercept the intercept is an ordinary coefficient, which the prior for "
+            "'Intercept' would not reach. Give that prior to 'b_Intercept'."
+        )
     read = {key: read_prior(key, value, inputs) for key, value in given.items()}
     priors = {}
     for name, parameter in parameters.items():
@@ -99,6 +110,18 @@ def assign_priors(
     return priors
 
 
+def _redirect(key: str, parameters: Mapping[str, Parameter], aliases: Aliases) -> str:
+    """What to write for a key that means something in this model, or else nothing."""
+    if key == "b_Intercept" and "Intercept" in parameters:
+        return explain_intercept(list(parameters))
+    meant = [parameters[name].keys[0] for name in aliases.look_up(key)]
+    if len(meant) > 1:
+        return f"Give a prior to each of {', '.join(map(repr, meant))}."
+    if meant and meant[0].startswith("cor_") and meant[0].count("__") > 2:
+        return f"A matrix of correlations has one prior: give it to {meant[0]!r}."
+    return f"Did you mean {meant[0]!r}?" if meant else ""
+
+
 def read_prior(key: str, given: Any, inputs: Collection[str]) -> Prior:
     """One entry of ``priors``."""
 
@@ -111,30 +134,38 @@ def read_prior(key: str, given: Any, inputs: Collection[str]) -> Prior:
         return np.float64(1)
 
     if isinstance(given, dist.Distribution):
-        return Prior(brief(given), lambda _: given)
+        return Prior(brief(given), functools.partial(_as_given, given))
     if callable(given):
         names = list(inspect.signature(given).parameters)
         for name in names:
             require_input(name)
-        return Prior(
-            f"a function of {', '.join(names)}",
-            lambda values: given(**{n: values[n] for n in names}),
-        )
+        return Prior(f"a function of {', '.join(names)}", functools.partial(_call, given, names))
     text = require_modest(given, f"prior for {key!r}")
     family, arguments, bounds = _split(key, text)
     for expression in (*arguments, *bounds.values()):
         expression.evaluate(require_input, _FUNCTIONS)
+    return Prior(text, functools.partial(_evaluate, family, arguments, bounds))
 
-    def make(values: Mapping[str, Any]) -> Any:
-        def value(expression: Expression | None) -> Any:
-            return (
-                None if expression is None else expression.evaluate(values.__getitem__, _FUNCTIONS)
-            )
 
-        fn = _FAMILIES[family](*map(value, arguments))
-        return Restricted(fn, value(bounds.get("lb")), value(bounds.get("ub"))) if bounds else fn
+def _as_given(fn: Any, inputs: Mapping[str, Any]) -> Any:
+    return fn
 
-    return Prior(text, make)
+
+def _call(prior_fn: Callable[..., Any], names: Sequence[str], inputs: Mapping[str, Any]) -> Any:
+    return prior_fn(**{name: inputs[name] for name in names})
+
+
+def _evaluate(
+    family: str,
+    arguments: Sequence[Expression],
+    bounds: Mapping[str, Expression],
+    inputs: Mapping[str, Any],
+) -> Any:
+    def value(expression: Expression | None) -> Any:
+        return None if expression is None else expression.evaluate(inputs.__getitem__, _FUNCTIONS)
+
+    fn = _FAMILIES[family](*map(value, arguments))
+    return Restricted(fn, value(bounds.get("lb")), value(bounds.get("ub"))) if bounds else fn
 
 
 def _split(key: str, text: str) -> tuple[str, Sequence[Expression], dict[str, Expression]]:
@@ -149,11 +180,17 @@ def _split(key: str, text: str) -> tuple[str, Sequence[Expression], dict[str, Ex
             if end.strip()
         }
     family = (family or text).casefold().removesuffix("_corr_cholesky")
+    if family == "constant":
+        raise ModelError(f"The prior for {key!r} is {text!r}. Use .fix() for a constant.")
+    if family in OTHER_PRIORS:
+        raise ModelError(
+            f"The prior for {key!r} is {family}(), which is not supported. Give a NumPyro "
+            f"distribution of one number, or one of {', '.join(_FAMILIES)}."
+        )
     if family not in _FAMILIES:
-        advice = "Use .fix() for a constant. " if family == "constant" else ""
         raise ModelError(
             f"The prior for {key!r}, {text!r}, is not a known distribution. "
-            f"{advice}{suggest(family, _FAMILIES)}"
+            f"{suggest(family, _FAMILIES)}"
         )
     wanted = list(inspect.signature(_FAMILIES[family]).parameters)
     if len(arguments) != len(wanted) or bounds.keys() - (
@@ -167,26 +204,28 @@ def _split(key: str, text: str) -> tuple[str, Sequence[Expression], dict[str, Ex
 
 
 def _bounded(name: str, prior: Prior, parameter: Parameter) -> Prior:
-    is_correlation = parameter.keys[-1] == "cor"
+    return prior._replace(
+        text=prior.text + name_bounds(parameter.low, parameter.high),
+        make=functools.partial(_cut, name, prior, parameter),
+    )
 
-    def make(values: Mapping[str, Any]) -> Any:
-        fn = prior.make(values)
-        is_lkj = isinstance(fn, dist.LKJ | dist.LKJCholesky)
-        if is_lkj != is_correlation or not (
-            is_lkj
-            or (isinstance(fn, dist.Distribution) and not fn.shape() and not fn.support.is_discrete)
-        ):
-            kind = "lkj(eta)" if is_correlation else "a continuous distribution of one number"
-            raise ModelError(f"The prior for {name!r} is {prior.text}, but must be {kind}.")
-        low, high = parameter.low, parameter.high
-        if is_lkj or (
-            _within(fn, "lower_bound", low, np.greater_equal)
-            and _within(fn, "upper_bound", high, np.less_equal)
-        ):
-            return fn
-        return Restricted(fn, low, high)
 
-    return Prior(prior.text + name_bounds(parameter.low, parameter.high), make, prior.from_data)
+def _cut(name: str, prior: Prior, parameter: Parameter, inputs: Mapping[str, Any]) -> Any:
+    fn, is_correlation = prior.make(inputs), parameter.keys[-1] == "cor"
+    is_lkj = isinstance(fn, dist.LKJ | dist.LKJCholesky)
+    if is_lkj != is_correlation or not (
+        is_lkj
+        or (isinstance(fn, dist.Distribution) and not fn.shape() and not fn.support.is_discrete)
+    ):
+        kind = "lkj(eta)" if is_correlation else "a continuous distribution of one number"
+        raise ModelError(f"The prior for {name!r} is {prior.text}, but must be {kind}.")
+    low, high = parameter.low, parameter.high
+    if is_lkj or (
+        _within(fn, "lower_bound", low, np.greater_equal)
+        and _within(fn, "upper_bound", high, np.less_equal)
+    ):
+        return fn
+    return Restricted(fn, low, high)
 
 
 def _within(fn: Any, side: str, limit: float | None, holds: Callable) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from jaxbf._errors import ModelError
 from jaxbf._formula.expressions import NAME, require_modest
+from jaxbf._formula.hints import refuse_unsupported
 
 Term: TypeAlias = tuple[str, ...]
 """The variables of an interaction, as written. The intercept has none."""
@@ -36,6 +37,12 @@ def parse_formula(text: str) -> Syntax:
     return _Parser(require_modest(text, "formula")).formula()
 
 
+def _as_brms_names(terms: list[Term]) -> tuple[Term, ...]:
+    """brms has R expand the sorted terms again, so main effects set the order in interactions."""
+    order = [name for term in terms for name in term]
+    return tuple(tuple(sorted(term, key=order.index)) for term in terms)
+
+
 class _Parser:
     """Recursive descent. Each level returns a list of terms and bars."""
 
@@ -55,6 +62,9 @@ class _Parser:
     def formula(self) -> Syntax:
         response = self.variable()
         trials = self.variable() if self.take(r"\|") else None
+        if trials and self.take(r"\+"):
+            self.variable()
+            raise self.fail("the response takes only trials(n)")
         if not self.take("~"):
             raise self.fail(
                 "write response ~ terms, with `backticks` around a name that has spaces"
@@ -73,7 +83,7 @@ class _Parser:
         return Syntax(
             response,
             trials,
-            tuple(t for t in terms if t not in offsets),
+            _as_brms_names([t for t in terms if t not in offsets]),
             bars,
             tuple(t[0] for t in offsets),
         )
@@ -84,10 +94,10 @@ class _Parser:
         sign = self.take("[-+]") or "+"
         while sign:
             for item in self.product():
-                if item == _NO_INTERCEPT:
-                    items = [old for old in items if old != ()] + (
-                        [()] if sign == "-" else [] if whole else [item]
-                    )
+                if item in ((), _NO_INTERCEPT):
+                    items = [old for old in items if old not in ((), _NO_INTERCEPT)]
+                    is_added = (item == ()) == (sign == "+")
+                    items += [()] if is_added else [] if whole else [_NO_INTERCEPT]
                 else:
                     items = [*items, item] if sign == "+" else [old for old in items if old != item]
             sign = self.take("[-+]")
@@ -109,7 +119,11 @@ class _Parser:
     def interaction(self) -> list:
         items = self.power()
         while self.take(":"):
-            items = self.cross(items, self.power())
+            # In R, 1 only switches the intercept on, and is no part of a product.
+            pairs = [[item for item in side if item != ()] for side in (items, self.power())]
+            if not all(pairs):
+                raise self.fail("1 cannot be in an interaction")
+            items = self.cross(*pairs)
         return items
 
     def power(self) -> list:
@@ -121,7 +135,7 @@ class _Parser:
                     "^ takes a sum and a degree, as in (a + b + c)^2. For a power, write I(x^2)"
                 )
             for _ in range(int(degree) - 1):
-                items = self.cross(items, base)
+                items = self.cross(base, items)
         return items
 
     def primary(self) -> list:
@@ -129,17 +143,23 @@ class _Parser:
             return [()] if digit == "1" else [_NO_INTERCEPT]
         if not self.take(r"\("):
             return [(self.variable(),)]
-        has_bar = self.bar_ahead()
-        items = self.sum(whole=has_bar)
-        if has_bar:
-            bar, terms = self.take(r"\|\|?"), tuple(self.cross(items, [()]))
-            groups = self.cross(self.sum(whole=False), [()]) if bar else []
-            if not terms or not groups or () in groups:
-                raise self.fail("write group-level terms as (1 + x | group)")
-            items = [Bar(terms, group, bar == "|") for group in groups]
+        items = self.bars() if self.bar_ahead() else self.sum(whole=False)
         if not self.take(r"\)"):
             raise self.fail("expected a closing bracket")
         return items
+
+    def bars(self) -> list[Bar]:
+        """Each side of a bar is a formula of its own, with its own order of variables."""
+        outer, self.order = self.order, []
+        terms = _as_brms_names(self.cross(self.sum(whole=True), [()]))
+        bar, self.order = self.take(r"\|\|?"), []
+        groups = self.cross(self.sum(whole=False), [()]) if bar else []
+        if groups and self.take(r"\|"):
+            raise self.fail("brms's |ID| is not supported. Write (1 + x | group)")
+        if not terms or not groups or () in groups:
+            raise self.fail("write group-level terms as (1 + x | group)")
+        self.order = outer
+        return [Bar(terms, group, bar == "|") for group in groups]
 
     def brackets_ahead(self) -> list[tuple[re.Match, int]]:
         """The brackets and bars up to the close of the present bracket, with their depths."""
@@ -159,6 +179,7 @@ class _Parser:
         if not name:
             raise self.fail("expected a column's name, a call such as log(x), 0 or 1")
         if not name.startswith("`") and self.take(r"\("):
+            refuse_unsupported(name)
             end = self.brackets_ahead()[-1][0].end()
             name, self.rest = f"{name}({self.rest[:end]}", self.rest[end:].lstrip()
         # One spelling for each variable, whatever its spaces and needless backticks.

@@ -1,5 +1,6 @@
 """A data frame as people have it, read column by column."""
 
+import datetime
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.expressions import normalise
 
 _NUMERAL = re.compile(r"[-+\u2212$€£]?\s*(\d[\d.,'\s]*|[.,]\d+)([eE][-+]?\d+)?\s*%?")
+_ON_A_SCALE = (
+    *(datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64),
+    *(pd.Period, pd.Interval, pd.DateOffset, complex),
+)
 
 
 class Factor(NamedTuple):
@@ -25,6 +30,10 @@ class Table:
 
     Attributes
     ----------
+    names
+        Of all the frame's columns.
+    kept
+        For each row of the frame, whether it is complete.
     num_dropped
         The rows left out.
     dropped
@@ -33,7 +42,7 @@ class Table:
 
     def __init__(self, data: Any, names: Iterable[str]) -> None:
         frame = _as_pandas(data)
-        known = [normalise(name) for name in frame.columns]
+        self.names = known = [normalise(name) for name in frame.columns]
         columns = {}
         for name in dict.fromkeys(names):
             if known.count(name) > 1:
@@ -42,12 +51,13 @@ class Table:
                 raise ModelError(f"The data have no column {name!r}. {suggest(name, known)}")
             columns[name] = _strip(frame.iloc[:, known.index(name)])
         missing = {name: column.isna().to_numpy() for name, column in columns.items()}
-        self._kept = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
-        self._columns = {name: column[self._kept] for name, column in columns.items()}
-        self._labels = frame.index[self._kept]
-        self.size, self.num_dropped = int(self._kept.sum()), int((~self._kept).sum())
+        self.kept = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
+        self._whole_columns = columns
+        self._columns = {name: column[self.kept] for name, column in columns.items()}
+        self._labels = frame.index[self.kept]
+        self.size, self.num_dropped = int(self.kept.sum()), int((~self.kept).sum())
         self.gaps = {name: int(gaps.sum()) for name, gaps in missing.items() if gaps.any()}
-        lost = frame[~self._kept].dropna(how="all").astype(str)
+        lost = frame[~self.kept].dropna(how="all").astype(str)
         digests = (pd.util.hash_pandas_object(part, index=False) for part in (lost.index, lost))
         self.dropped = tuple(int(digest.sum()) for digest in digests) if len(lost) else ()
         if not self.size:
@@ -62,12 +72,14 @@ class Table:
     def is_numeric(self, name: str) -> bool:
         """Whether a column holds numbers, and not levels. Numbers held as text are refused."""
         column = self._columns[name]
-        if column.dtype.kind in "mMc":
-            raise ModelError(
-                f"The column {name!r} holds {column.dtype}. Convert it to real numbers, or write "
-                f"factor({name})."
-            )
-        if isinstance(column.dtype, pd.CategoricalDtype):
+        for value in () if column.dtype.kind in "biuf" else column.drop_duplicates():
+            if isinstance(value, _ON_A_SCALE):
+                raise ModelError(
+                    f"The column {name!r} holds {type(value).__name__} values, such as {value}. "
+                    f"Convert it to real numbers, or write factor({name}) for a coefficient for "
+                    "each value."
+                )
+        if self.is_categorical(name):
             # Whole numbers are plausible labels. Fractions are more likely a column read wrongly.
             texts = [
                 text for text in map(_label, column.unique()) if not text.lstrip("-").isdigit()
@@ -109,17 +121,30 @@ class Table:
                 )
         return column.to_numpy(float)
 
-    def factor(self, name: str) -> Factor:
-        """A column as the levels in use: in a categorical's own order, and otherwise sorted."""
-        column = self._columns[name]
+    def numbers_in_all_rows(self, name: str) -> np.ndarray:
+        """A column as floats, with the incomplete rows too, and NaN where it has no number."""
+        values, lost = np.empty(len(self.kept)), self._whole_columns[name][~self.kept]
+        values[self.kept] = self.numbers(name)
+        lost = pd.to_numeric(lost.astype(object), errors="coerce")
+        values[~self.kept] = lost.to_numpy(float, na_value=np.nan)
+        return values
+
+    def is_categorical(self, name: str) -> bool:
+        """Whether a column has levels of its own, as a factor in R has."""
+        return isinstance(self._columns[name].dtype, pd.CategoricalDtype)
+
+    def factor(self, name: str, of_all_rows: bool = False) -> Factor:
+        """A column as the levels in use: in a categorical's own order, and otherwise sorted.
+
+        With ``of_all_rows``, a level counts even if only incomplete rows have it.
+        """
+        column = (self._whole_columns if of_all_rows else self._columns)[name]
         codes, values = pd.factorize(
             column.astype(object) if column.dtype == "string" else column, sort=True
         )
         labels = [_label(value) for value in values]
         order = list(range(len(labels)))
-        if not isinstance(column.dtype, pd.CategoricalDtype) and all(
-            isinstance(v, str) for v in values
-        ):
+        if not self.is_categorical(name) and all(isinstance(v, str) for v in values):
             order.sort(key=lambda at: labels[at].casefold())
         seen: dict[str, str] = {}
         for label in labels:
@@ -129,6 +154,7 @@ class Table:
                     "Spell them alike if they are one level, and further apart if they are two."
                 )
             seen[label.casefold()] = label
+        codes = codes[self.kept] if of_all_rows else codes
         return Factor(np.argsort(order)[codes], tuple(labels[at] for at in order))
 
 
@@ -163,4 +189,6 @@ def _strip(column: pd.Series) -> pd.Series:
 def _label(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
     return f"{value:.15g}" if isinstance(value, float) else str(value)
