@@ -115,6 +115,7 @@ EXACT = DATA.assign(
     by_group=BY_GROUP,
     nearly=BY_GROUP + 1e-7 * np.sin(DATA.index),
     row=DATA.index,
+    noise=np.random.default_rng(0).standard_normal(len(DATA)),
 )
 
 
@@ -129,7 +130,7 @@ def test_the_response_cannot_be_a_predictor(text):
 @pytest.mark.parametrize(
     ("text", "family", "cause"),
     [
-        ("five ~ x", "gaussian", "is 5 in every row"),
+        ("five ~ noise", "gaussian", "is 5 in every row"),
         ("zero ~ 0", "gaussian", "is 0 in every row"),
         ("five ~ (1 | row)", "student", "is 5 in every row"),
         ("five ~ 1", "shifted_lognormal", "is 5 in every row"),

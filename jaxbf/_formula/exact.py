@@ -30,10 +30,12 @@ def refuse_exact_fit(
 
     With ``spare`` more rows than the design has independent columns, it grows as sigma^-spare.
     """
-    if "sigma" not in fn.priors or fixed.get("sigma", 0) != 0:
+    y = fn.y - fixed.get("ndt", 0)
+    if "sigma" not in fn.priors.keys() - fixed.keys() or not fn.family.support[1](y, None).all():
         return
-    y = np.log(fn.y - fixed.get("ndt", 0)) if fn.family.logs_response else fn.y
-    size = np.sqrt(np.mean(y**2 + fn.offset**2)) + fn.family.logs_response or 1.0
+    y = np.log(y) if fn.family.logs_response else y
+    # Rounding a response moves its logarithm by as much as it moves 1.
+    size = np.abs(y).max() + np.abs(fn.offset).max() + fn.family.logs_response or 1.0
     held = np.array([fixed.get(name, np.nan) for name in fn.coefficients], float)
     target = (y - fn.offset - fn.fixed @ np.nan_to_num(held)) / size
     dense = fn.fixed[:, np.isnan(held)]
@@ -62,7 +64,9 @@ def refuse_exact_fit(
         design = _design(dense, kept, np.arange(len(y)))
         if not _spans(design, target):
             return
-        if _spans(design, np.random.default_rng(0).standard_normal(len(y))):
+        # Only a saturated design fits noise. A common seed could be that of a simulated predictor.
+        noise = np.random.default_rng(design.shape).standard_normal(len(y))
+        if design.shape[1] >= len(y) and _spans(design, noise):
             continue
         spare, scales = max(len(y) - design.shape[1], 1), size * np.geomspace(_ROUNDING, 1, 53)
         vanishing = ["sigma", *(site for site in slopes if site not in kept)]

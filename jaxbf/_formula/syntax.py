@@ -101,9 +101,9 @@ class _Parser:
                 else:
                     items = [*items, item] if sign == "+" else [old for old in items if old != item]
             sign = self.take("[-+]")
-        return self.bounded(
-            sorted(items, key=lambda item: 99 if isinstance(item, Bar) else len(item))
-        )
+        if whole:
+            items.sort(key=lambda item: 99 if isinstance(item, Bar) else len(item))
+        return self.bounded(items)
 
     def product(self) -> list:
         items = self.interaction()
@@ -120,10 +120,10 @@ class _Parser:
         items = self.power()
         while self.take(":"):
             # In R, 1 only switches the intercept on, and is no part of a product.
-            pairs = [[item for item in side if item != ()] for side in (items, self.power())]
-            if not all(pairs):
+            sides = items, self.power()
+            if [()] in sides:
                 raise self.fail("1 cannot be in an interaction")
-            items = self.cross(*pairs)
+            items = self.cross(*([item for item in side if item != ()] for side in sides))
         return items
 
     def power(self) -> list:

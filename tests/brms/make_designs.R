@@ -77,6 +77,7 @@ add(paste("y ~", c(
   "(f + h + x)^2", "(f + h + x + z)^3", "(z + x:h + f)^2", "(f + h) * (x + z)", "(f + h):(x + z)",
   "x + (f - 1)", "x + (0 + f)", "0 + f + 1", "f - 1 + x", "-1 + f", "(1 + f):x", "(1 + f) * x",
   "f + x - f + h + f", "z - x + h:x:z", "f:f + x:x", "x:z:f + h:f",
+  "(x + x:f + h)^2", "0 + (h:x + f:x + ok)^2",
   "ok", "0 + ok", "ok * x", "ok:f", "0 + ok:x", "odd", "0 + odd:h", "m", "category", "category * h",
   "factor(k)", "0 + as.factor(k)", "factor(g):x", "factor(ok)", "k",
   "log(w) * f", "I(x^2) + I(x * z) + sqrt(w + 1)", "I(x**2) + I(x/1e3) + I(.50 * z) + I(w/100000)",
