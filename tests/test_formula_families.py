@@ -174,3 +174,17 @@ def exact_model(text, data=EXACT, family="gaussian", **priors):
 )
 def test_a_finite_integral_is_not_refused(make):
     assert make().require_finite_integral() is None
+
+
+def test_a_constant_response_is_refused_unless_it_is_a_placeholder():
+    full = exact_model("zero ~ so", EXACT[:20])
+    null = full.fix(b_so=0)
+    for verb in (bf.fit, bf.marginal_likelihood):
+        with pytest.raises(bf.ModelError, match="is 0 in every row"):
+            verb(full)
+    frames = [EXACT.assign(zero=DATA.y)[:20], EXACT[:20]]
+    with pytest.raises(bf.ModelError, match="is 0 in every row"):
+        bf.sensitivity(full, null, datasets=frames, seed=1)
+    truth = full.fix(Intercept=0, b_so=3, sigma=0.5)
+    plan = bf.design_analysis(full, null, truth=truth, num_datasets=4, seed=1)
+    assert plan.log_bf.min() > 5
