@@ -45,7 +45,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    # Formulas need pandas and formulae, which are slow to import.
+    # Formulas need pandas, which is slow to import.
     if name == "formula":
         from jaxbf._formula import formula
 

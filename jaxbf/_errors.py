@@ -1,6 +1,6 @@
 """The exception and the warning that jaxbf raises."""
 
-import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -13,10 +13,29 @@ class ReliabilityWarning(UserWarning):
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the known names, and lists them."""
-    names = list(known)
-    folded = {candidate.casefold(): candidate for candidate in names}
-    nearest = difflib.get_close_matches(str(name).strip().casefold(), folded, n=1)
-    guess = f"Did you mean {folded[nearest[0]]!r}? " if nearest else ""
+    """A sentence that lists the known names, and offers the one that ``name`` misspells.
+
+    A name that is merely similar, as exgaussian is to gaussian, means something else.
+    """
+    names, given = list(known), _bare(str(name))
+    meant = [each for each in names if _bare(each) == given] or [
+        each for each in names if _is_slip(given, _bare(each))
+    ]
+    guess = f"Did you mean {meant[0]!r}? " if len(meant) == 1 else ""
     listing = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
     return f"{guess}The choices are: {listing}." if names else "There are none."
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", name.casefold())
+
+
+def _is_slip(first: str, second: str) -> bool:
+    """Whether one letter is added, lost or changed, or two neighbours are swapped."""
+    short, long = sorted((first, second), key=len)
+    if len(long) < 4 or re.findall(r"\d", short) != re.findall(r"\d", long):
+        return False
+    at = next((at for at, letter in enumerate(short) if letter != long[at]), len(short))
+    short, long = short[at:], long[at:]
+    is_swap = short[:2] == long[:2][::-1] and short[2:] == long[2:]
+    return is_swap or long[1:] in (short, short[1:])

@@ -14,7 +14,14 @@ from scipy import special
 from jaxbf._errors import ModelError
 from jaxbf._model.inputs import is_number, tidy
 from jaxbf._model.wording import brief
-from jaxbf.results import MarginalLikelihood, NormalEffect, NormalEffects, Observations, Sensitivity
+from jaxbf.results import (
+    Fingerprint,
+    MarginalLikelihood,
+    NormalEffect,
+    NormalEffects,
+    Observations,
+    Sensitivity,
+)
 
 __all__ = ["beta_binomial", "binomial", "gamma_poisson", "normal_effect"]
 
@@ -83,7 +90,7 @@ def gamma_poisson(counts: Any, *, shape: Any, rate: Any) -> MarginalLikelihood |
     log_ml += (
         special.gammaln(shape + total) - special.gammaln(shape) - special.gammaln(counts + 1).sum()
     )
-    data = Observations(np.sort(counts.ravel()), np.zeros(0), ())
+    data = Observations(np.sort(counts.ravel()), np.zeros(0), ()).fingerprint()
     return _marginal(_name("gamma-Poisson", shape=shape, rate=rate), log_ml, layout, data)
 
 
@@ -166,8 +173,8 @@ def _log_choose(k: np.ndarray, n: np.ndarray) -> np.ndarray:
     return -np.log1p(n) - special.betaln(k + 1, n - k + 1)
 
 
-def _counts(k: np.ndarray, n: np.ndarray) -> Observations | None:
-    return Observations(k.ravel(), n.ravel(), ()) if k.size == n.size == 1 else None
+def _counts(k: np.ndarray, n: np.ndarray) -> Fingerprint | None:
+    return Observations(k.ravel(), n.ravel(), ()).fingerprint() if k.size == n.size == 1 else None
 
 
 def _label(support: np.ndarray) -> np.ndarray:

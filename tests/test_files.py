@@ -1,6 +1,8 @@
 """Results are saved whole, open in xarray, and stay readable."""
 
 import dataclasses
+import os
+import pickle
 import re
 import shutil
 from pathlib import Path
@@ -119,6 +121,61 @@ def test_files_that_cannot_be_read(tmp_path, monkeypatch):
         bf.load(tmp_path)
     with pytest.raises(FileNotFoundError, match=r"nowhere.result\.nc"):
         result.save(tmp_path / "nowhere" / "result.nc")
+
+
+SECRET = np.random.default_rng(0).normal(500, 100, 300).round(3)
+
+
+def exact(y):
+    return bf.marginal_likelihood(NULL.with_inputs(y=y))
+
+
+@pytest.mark.parametrize("y", [SECRET[:5], SECRET])
+def test_a_saved_result_holds_no_response(y, tmp_path):
+    result, path = exact(y), tmp_path / "result.nc"
+    result.save(path)
+    for content in (path.read_bytes(), pickle.dumps(result)):
+        assert not any(value.tobytes() in content or f"{value}".encode() in content for value in y)
+    loaded = bf.load(path)
+    for same in (y[::-1], y.astype(np.float32), y * (1 + 1e-14)):
+        assert abs(bf.bayes_factor(loaded, exact(same)).log_bf) < 1e-6 * abs(loaded.log_ml)
+    # The second has the same sum.
+    for other in (np.append(y[1:], y[0] + 0.001), y + np.eye(len(y))[0] - np.eye(len(y))[1], y[1:]):
+        with pytest.raises(bf.ModelError, match="different data"):
+            bf.bayes_factor(loaded, NULL.with_inputs(y=other))
+
+
+def test_a_file_of_format_1_knows_its_data_and_is_saved_again_without_them(tmp_path):
+    bf.load(SAVED / "1" / "path.nc").save(tmp_path / "again.nc")
+    for path, has_data in ((SAVED / "1" / "path.nc", True), (tmp_path / "again.nc", False)):
+        assert (b"-0.4, 0.2, 0.6" in path.read_bytes()) == has_data
+        truth = normal_mean_log_ml() - normal_mean_log_ml(scale=0)
+        agrees(bf.bayes_factor(bf.load(path), NULL), truth)
+        with pytest.raises(bf.ModelError, match="different data"):
+            bf.bayes_factor(bf.load(path), NULL.with_inputs(y=Y + 1))
+
+
+@given(st.floats(0, 1, exclude_max=True), st.integers(1, 255))
+def test_any_altered_byte_is_noticed(where, change):
+    content = bytearray(_files.to_bytes({"log_bf": 1.2345, "draws": SECRET}))
+    # Half of the changes go to the checksum itself, and to the marker before it.
+    content[int(where * len(content)) if change % 2 else -1 - int(where * 80)] ^= change
+    with pytest.raises(ValueError, match="damaged or altered"):
+        _files.from_bytes(bytes(content), "test")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sets POSIX permissions")
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664, 0o400])
+def test_a_replaced_file_keeps_its_permissions(mode, tmp_path):
+    result, path, link = MAKERS["closed form"](), tmp_path / "result.nc", tmp_path / "link.nc"
+    path.touch()
+    path.chmod(mode)
+    link.symlink_to(path)
+    for target in (path, link):
+        result.save(target)
+        assert path.stat().st_mode & 0o777 == mode
+    assert link.is_symlink()
+    assert bf.load(path).log_bf == result.log_bf
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,7 @@ TORUS = {
 }
 
 
+@oracle("ssbvm_mixture", first_unwrapped=np.array([3.0, -1.0]), **TORUS)
 def torus_mixture(angles, first_unwrapped, shares, second, sharpness, lean, **_):
     """``first_unwrapped`` may have leading axes."""
     u, v = angles[:, :1] - first_unwrapped[..., None, :], angles[:, 1:] - second
@@ -485,6 +486,7 @@ REFUSALS = {
     "hmm_enum/no_prior": "'moves'.*(masked|improper|no density)",
     "hmcecs/subsampled": "'rows' subsamples",
     "stein_bnn/subsampled": "'rows' subsamples",
+    "vae": r"'decoder\$params' is a numpyro.param, which has no prior",
     "cvae": "'encoder' is a numpyro.param, which has no prior",
     "prodlda": "'words' is a numpyro.param, which has no prior|prng_key.*random",
     "stein_dmm": "'transition' is a numpyro.param, which has no prior",

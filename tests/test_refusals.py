@@ -8,6 +8,7 @@ import pytest
 
 import jaxbf as bf
 from benchmarks.models import coin
+from jaxbf._errors import suggest
 from tests.oracles import Y, normal_mean
 
 MODEL = bf.Model(normal_mean)
@@ -84,6 +85,9 @@ def test_ill_posed_models(fn, message):
         ({"Scale ": [1, 2]}, "Did you mean 'scale'"),
         ({}, "Name each input"),
         ({"scale": np.ones(10_000), "location": np.ones(10_000)}, "limit"),
+        ({"scale": range(1, 10**10)}, "9,999,999,999 cells.*limit"),
+        ({"scale": range(1, 10**30)}, "limit"),
+        ({"scale": np.broadcast_to(1.0, 10**11), "location": []}, "limit"),
     ],
 )
 def test_bad_grids(grid, message):
@@ -118,6 +122,22 @@ def test_a_key_whose_site_is_fixed():
 def test_different_data(first, second, message):
     with pytest.raises(bf.ModelError, match=f"different data: {message}"):
         bf.bayes_factor(first, second)
+
+
+@pytest.mark.parametrize(
+    ("name", "known", "meant"),
+    [
+        ("Effect SD", ["effect_sd", "effect"], "effect_sd"),
+        ("sigam", ["sigma", "shape"], "sigma"),
+        ("exgaussian", ["gaussian"], None),
+        ("cens", ["center"], None),
+        ("b_x2", ["b_x1"], None),
+        ("b_cond", ["b_condA", "b_condB"], None),
+    ],
+)
+def test_only_a_misspelling_gets_a_guess(name, known, meant):
+    guess = f"Did you mean {meant!r}? " if meant else ""
+    assert suggest(name, known).startswith(f"{guess}The choices are")
 
 
 def test_finished_estimates_remember_their_data():

@@ -15,7 +15,6 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints, transforms
 from numpyro.infer import MCMC, NUTS
-from numpyro.infer.reparam import CircularReparam
 from scipy import integrate, stats
 
 import jaxbf as bf
@@ -87,18 +86,12 @@ def weighted(weights):
     return model
 
 
-def missing_counts():
-    rate = numpyro.sample("rate", dist.Beta(2, 2))
-    with numpyro.plate("rows", 2):
-        numpyro.sample("y", dist.Bernoulli(rate), obs=np.ones(2), obs_mask=np.array([True, False]))
-
-
 NARROW_START = jnp.zeros(2)
 
 
-def narrow_carry():
+def narrow_operand():
     mean = numpyro.sample("mean", dist.Normal())
-    total, _ = scan(lambda carry, _: (carry + mean, None), NARROW_START, None, 3)
+    total = jax.lax.add(NARROW_START, mean)
     numpyro.sample("y", dist.Normal(total), obs=Y[:2])
 
 
@@ -113,10 +106,6 @@ REFUSED = {
     ),
     "masked on an interval": (beside(lambda: dist.Uniform(0, 10).mask(False)), "'extra'.*improper"),
     "a masked entry in use": (padded(1), "'shares'.*uses entries whose prior is masked"),
-    "circular": (
-        handlers.reparam(beside(lambda: dist.VonMises(0, 1)), {"extra": CircularReparam()}),
-        "CircularReparam",
-    ),
     "a lost constant": (beside(lambda: Bell(0.0)), "'extra' does not integrate to 1.*0.919"),
     "mixed supports": (beside(uniforms), "'extra' does not integrate to 1.*-0.4[67]"),
     "a hurdle": (beside(lambda: dist.HurdleGamma(0.3, 2.0, 1.0)), "'extra' does not.*-0.35"),
@@ -173,8 +162,8 @@ REFUSED = {
         "-1 at index 0.*support",
     ),
     "a narrow interval": (observing(dist.Normal, interval, [[2e5, 2e5 + 0.5]]), "so narrow"),
-    "a discrete obs_mask": (missing_counts, "'y_unobserved' is discrete and masked"),
-    "a float32 carry": (narrow_carry, "float32 array"),
+    "a masked state": (beside(lambda: dist.Bernoulli(0.5).mask(False)), "'extra' is discrete"),
+    "a float32 operand": (narrow_operand, r"array of float32.*astype\(float\)"),
 }
 
 

@@ -1,5 +1,6 @@
 """Refusals before sampling, and verdicts after it."""
 
+from jaxbf._checks.definedness import require_defined
 from jaxbf._checks.fidelity import (
     clamped_cells,
     measure_clamping,
@@ -9,13 +10,12 @@ from jaxbf._checks.fidelity import (
 )
 from jaxbf._checks.inputs import (
     inspect_at,
-    observations,
     place_points,
     prepare_validation,
-    require_same_data,
     scatter,
     validate,
 )
+from jaxbf._checks.sameness import observations, require_same_data
 from jaxbf._checks.verdict import (
     INCURABLE,
     MAX_DIVERGENT,
@@ -38,6 +38,7 @@ __all__ = [
     "observations",
     "place_points",
     "prepare_validation",
+    "require_defined",
     "require_same_data",
     "scatter",
     "survives_tracing",

@@ -5,11 +5,9 @@ import numpy as np
 from jaxbf._engine import Inspection, Programs
 from jaxbf._errors import ModelError
 from jaxbf._model import Cells, Part
-from jaxbf.results import Observations
 
 _NUM_TRIES = 512
 _CELLS_AT_ONCE = 65_536
-_MAX_REPEATS = 10**7
 
 
 def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tuple[np.ndarray, ...]:
@@ -60,6 +58,8 @@ def validate(programs: Programs, part: Part, failures: dict[int, str] | None = N
     Given ``failures``, the reasons go there instead, by cell, unless every cell fails.
     """
     cells, dim = part.cells, part.cells.density.dim
+    cells.density.require_gradient()
+    part.model.require_finite_integral()
     rng = np.random.default_rng(0)
     log_joint = np.empty(cells.size)
     for start in range(0, cells.size, _CELLS_AT_ONCE):
@@ -105,46 +105,3 @@ def _explain(cells: Cells, tries: Inspection) -> str:
     position = ", ".join(map(str, np.unravel_index(first, check.shape))) if check.shape else ""
     details = check.message.format(value=f"{value:g}", where=position and f" at index {position}")
     return f"at the site {check.site!r}, {details}"
-
-
-def observations(programs: Programs, part: Part, cell: int) -> Observations:
-    """The data that a cell's likelihood is of."""
-    density = part.cells.density
-    lanes = np.zeros((1, density.dim)), np.full(1, 1.5)
-    data = programs.engine.run(programs.inspect(density), part.cells.take([cell]), lanes).data
-    values, repeats, trials = (
-        np.concatenate([np.zeros(0), *(np.ravel(site[at]) for site in data)]) for at in range(3)
-    )
-    if repeats.sum() <= _MAX_REPEATS:
-        values, trials = (np.repeat(x, repeats.astype(int)) for x in (values, trials))
-    values, trials = (np.sort(x[~np.isnan(x)]) for x in (values, trials))
-    return Observations(values, trials, density.factors, part.model.dropped_rows)
-
-
-def require_same_data(first: Observations, second: Observations, names: tuple[str, str]) -> None:
-    """Raise if two models describe different data. Order and site names do not matter."""
-
-    def differ(these: np.ndarray, those: np.ndarray) -> bool:
-        # The tolerance lets a float32 copy of the data through.
-        return len(these) == len(those) and not np.allclose(these, those, rtol=3e-7, atol=0)
-
-    if len(first.values) != len(second.values) and first.factors == second.factors:
-        difference = f"{len(first.values):,} values against {len(second.values):,}"
-    elif differ(first.values, second.values):
-        difference = (
-            f"values that sum to {first.values.sum():.9g} against {second.values.sum():.9g}"
-        )
-    elif differ(first.trials, second.trials):
-        difference = f"{first.trials.sum():g} trials against {second.trials.sum():g}"
-    elif (
-        first.dropped_rows
-        and second.dropped_rows
-        and set(first.dropped_rows).isdisjoint(second.dropped_rows)
-    ):
-        difference = "each dropped other rows for missing values"
-    else:
-        return
-    raise ModelError(
-        f"{names[0]} and {names[1]} observe different data: {difference}. A Bayes factor compares "
-        "models of the same data, so give both the same rows, on the same scale."
-    )

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from blackjax import diagnostics
 
 from jaxbf import core
 from jaxbf._engine.devices import batchable
 from jaxbf._model import Density
 from jaxbf._model.density import JOINT
+from jaxbf.core._blackjax import blackjax
 
 SEGMENT = 64
 """Draws in one stretch of a chain: the unit of sampling, of storage and of error estimates."""
@@ -24,7 +24,8 @@ class Inspection(NamedTuple):
     When explained, ``valid`` has an entry for each check, ``first`` the index at which it first
     fails and ``value`` what is there. Otherwise ``valid`` is one flag, which compiles faster.
     ``undefined`` and ``clamped`` have a flag for each site whose prior can have an invalid
-    argument, or whose likelihood has a floor.
+    argument, or whose likelihood has a floor. The point is ``suspect`` if an argument of any site
+    is NaN, or outside its range by more than rounding.
     """
 
     position: Any
@@ -35,6 +36,7 @@ class Inspection(NamedTuple):
     value: Any
     data: Any
     undefined: Any
+    suspect: Any
     clamped: Any
 
 
@@ -57,17 +59,17 @@ def inspect(
 
     # A site's range can depend on its parents, which each pass moves one generation further.
     position = jax.lax.fori_loop(0, 3, settle, noise)
-    names = *JOINT, "checked", "valid", "indices", "undefined", "clamped", *density.observed
-    log_prior, log_likelihood, checked, valid, indices, undefined, clamped, *data = (
-        density.graph.function(*names)(position, *args)
-    )
+    names = *JOINT, "checked", "valid", "indices", "undefined", "suspect", "clamped"
+    results = density.graph.function(*names, *density.observed)(position, *args)
+    log_prior, log_likelihood, checked, valid, indices, *signs = results[: len(names)]
+    data = list(results[len(names) :])
     for index, limit in zip(indices, density.index_limits, strict=True):
         checked.append(index)
         valid.append((index >= 0) & (index <= jnp.array(limit, index.dtype)))
     # The padding makes an empty array pass.
     flags = [jnp.append(flag, True) for flag in valid]
     log_joint = log_prior + log_likelihood
-    found = Inspection(position, log_prior, log_joint, None, None, None, data, undefined, clamped)
+    found = Inspection(position, log_prior, log_joint, None, None, None, data, *signs)
     if not explain:
         return found._replace(valid=jnp.all(jnp.concatenate(flags)))
     first = [jnp.argmin(flag) for flag in flags]
@@ -200,4 +202,5 @@ def log_joint(density: Density, args: Sequence[Any], points: Any, *, batch_size:
 
 def summarise(density: Density, args: Sequence[Any], draws: Any) -> tuple[Any, Any, Any]:
     """Rank-normalised R-hat, and bulk and tail ESS, of (chain, draw) values."""
+    diagnostics = blackjax().diagnostics
     return diagnostics.rhat(draws), diagnostics.ess_bulk(draws), diagnostics.ess_tail(draws)

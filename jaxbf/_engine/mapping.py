@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -16,7 +17,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
 from jaxbf._engine.devices import batchable, default_device
+from jaxbf._errors import ModelError
 from jaxbf._model import Cells, Density
+from jaxbf._processes import require_own_backend
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -163,8 +166,9 @@ class Engine:
                 program, num_bytes = self.prepare(fitted, cells, lanes).result()
                 if num_bytes <= self.memory or smaller is None:
                     return self._call(program, fitted, cells, lanes, select)
-            except jax.errors.JaxRuntimeError as error:
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
+                    _blame_the_model(error)
                     raise
                 if smaller is None:
                     raise MemoryError(
@@ -238,6 +242,21 @@ class Engine:
         return replace(cells, args=args, varying=cells.varying | scalars)
 
 
+def _blame_the_model(error: Exception) -> None:
+    """Raise if a program failed because the model's own code did, as a Diffrax solver can."""
+    if reasons := re.findall(r"_EquinoxRuntimeError: (.*)", str(error)):
+        raise ModelError(
+            f"The model raised an error at one of the parameter values tried: {reasons[-1]} If it "
+            "comes from a Diffrax, Optimistix or Lineax solver, pass throw=False to that, so that "
+            "a solve which fails gives the point zero density."
+        ) from error
+    if "Expected: float64, Actual: float32" in str(error):
+        raise ModelError(
+            "The model has a callback, which JAX runs on a thread of its own, in float32. Call "
+            "numpyro.enable_x64() at the start of the program."
+        ) from error
+
+
 def _compile(lowered: Any, options: dict[str, Any]) -> tuple[Any, int]:
     """A program, and the bytes that a call of it takes on each device."""
     program = lowered.compile(options)
@@ -261,6 +280,7 @@ def _blas() -> ThreadpoolController:
 @contextmanager
 def open_engine(chain_method: str | None = None, devices: Sequence[Any] = ()) -> Iterator[Engine]:
     """The scope of one public call: float64, the devices, and a thread for each core."""
+    require_own_backend()
     devices = tuple(devices) or (default_device(),)
     vectorized = chain_method == "vectorized" if chain_method else devices[0].platform != "cpu"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

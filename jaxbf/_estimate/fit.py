@@ -129,6 +129,15 @@ class Fit(Posterior):
         table |= {"r_hat": rhat * varies, "ess_bulk": bulk * varies, "ess_tail": tail * varies}
         return table | {"divergences": int(self.diverging.sum()), "index": names}
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A traced graph cannot be pickled, so the model is traced again.
+        return vars(self) | {"part": self.part.model}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with jax.enable_x64(True):
+            ((part,),) = trace_models([state["part"]], {}, 1)
+        vars(self).update(state, part=part)
+
     def save(self, path: str | os.PathLike) -> None:
         """Write all but the model, as a `Posterior`."""
         self.summary()

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxbf._checks import (
     prepare_validation,
+    require_defined,
     require_same_data,
     survives_tracing,
 )
@@ -14,6 +15,7 @@ from jaxbf._errors import ModelError, suggest
 from jaxbf._estimate import importance
 from jaxbf._estimate.anchor import grouped
 from jaxbf._estimate.chains import prepare_climbing
+from jaxbf._estimate.defaults import Priors, require_stated_priors
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.job import Job
 from jaxbf._estimate.priors import mass_of, require_normalised, require_shared_improper
@@ -65,9 +67,14 @@ def pose(
                 "start from. Use Thermodynamic(path='reference'), or leave method out."
             )
         side.describe_priors()
+    if not simulated:
+        require_stated_priors([Priors(s.name, s.ledger.priors, s.priors_from_data) for s in sides])
+    for side in sides:
         side.mass = mass_of(job, side)
         side.ledger.mass = side.mass.ledger if side.mass else None
         require_normalised(job, side)
+        for part in side.parts:
+            require_defined(job.programs, part, job.precision)
     return sides
 
 

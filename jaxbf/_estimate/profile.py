@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbf._checks import observations, require_same_data
+from jaxbf._checks import observations, require_defined, require_same_data
 from jaxbf._errors import ModelError
 from jaxbf._estimate.fit import trace_for_sampling
 from jaxbf._estimate.job import Job, open_job
@@ -34,6 +34,8 @@ def profile_pair(first: Model, second: Model) -> tuple[Profile, Profile]:
     """The profiles of two models of the same data."""
     with open_job(None, 0, False) as job:
         parts = [trace_for_sampling(job, model) for model in (first, second)]
+        for part in parts:
+            require_defined(job.programs, part, job.precision)
         names = describe_pair(first, second)
         require_same_data(
             observations(job.programs, parts[0], 0), observations(job.programs, parts[1], 0), names

@@ -8,12 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import MAX_DIVERGENT, measure_clamping, undefined_priors, validate, warn_of
+from jaxbf._checks import (
+    MAX_DIVERGENT,
+    measure_clamping,
+    require_defined,
+    undefined_priors,
+    validate,
+    warn_of,
+)
 from jaxbf._engine import SEGMENT
 from jaxbf._errors import ModelError
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate import starts
 from jaxbf._estimate.adoption import unconstrain
+from jaxbf._estimate.defaults import Priors, require_stated_priors
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.funnels import Funnel
 from jaxbf._estimate.job import Job, open_job
@@ -64,6 +72,10 @@ def savage_dickey(
         raise ModelError(f"site={site!r}: name a free site, or give {{site: value, ...}}.")
     null = fit.part.model.fix(**values)
     with open_job(sampler, seed, progress, None, precision) as job:
+        pair = fit.model, null
+        require_stated_priors(
+            [Priors(m.name, m.describe_priors(), m.priors_from_data) for m in pair]
+        )
         fields = _from_ordinate(job, fit, null, list(values))
         if fields is None:
             fields = ratio_of(estimate(job, [fit, null]))
@@ -86,6 +98,8 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
     doubtful = any(block.is_doubtful for block in density.blocks)
     if doubtful or full.model.declared or undefined_priors(job.programs, full) or not fit.is_proven:
         return None
+    for part in (full, nested):
+        require_defined(job.programs, part, job.precision)
     chains = sampling.Chains(full.cells, job.stream(0), job.sampler.target_accept_prob)
     try:
         if not fit.is_vetted and starts.finds_other_modes(job, chains, draws):

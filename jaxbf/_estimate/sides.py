@@ -11,7 +11,7 @@ from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.job import Job
 from jaxbf._estimate.ledger import GIVEN, Ledger, entry_of
 from jaxbf._model import Model, Part
-from jaxbf.results import MarginalLikelihood, Observations
+from jaxbf.results import Fingerprint, MarginalLikelihood, Observations
 
 Source: TypeAlias = Model | Fit | MarginalLikelihood
 
@@ -67,6 +67,12 @@ class Side:
         """The sites whose improper prior is allowed."""
         return self.model.improper if self.parts else frozenset()
 
+    @property
+    def priors_from_data(self) -> tuple[str, ...] | None:
+        """The sites whose default prior was computed from the data, if that is known."""
+        source = self.source if isinstance(self.source, MarginalLikelihood) else self.model
+        return None if source.priors_from_data is None else tuple(sorted(source.priors_from_data))
+
     def describe_priors(self) -> None:
         """Put the priors in the ledger: over a grid, those of its lowest and its highest cell."""
         ends: list[dict[str, str]] = []
@@ -112,7 +118,7 @@ class Side:
             self.source = self.model
         return self.parts[index]
 
-    def data(self, job: Job, row: int = 0) -> Observations:
+    def data(self, job: Job, row: int = 0) -> Observations | Fingerprint:
         """The data that the model observes in a row."""
         if isinstance(self.source, MarginalLikelihood):
             return self.source.observations

@@ -41,7 +41,7 @@ class FormulaModel(Printable, Model):
 
     fn: MixedModel
     num_dropped: int
-    takes_frames = True
+    takes_frames = is_always_defined = True
     _facts: list[tuple[str, str]]
     _aliases: Aliases
     _bases: tuple[Basis, ...]
@@ -112,6 +112,10 @@ class FormulaModel(Printable, Model):
     def observing(self, data: Mapping[str, np.ndarray]) -> Self:
         """Internal: as `Model.observing`."""
         return self._replace(_inputs=self._inputs | dict(data))
+
+    def suited_to(self, stacks: Mapping[str, np.ndarray]) -> Self:
+        """Internal: as `Model.suited_to`."""
+        return self._replace(fn=self.fn.suited_to(stacks[self.fn.response]))
 
     def generative(self) -> Self:
         """Internal: the model with its group effects as parameters."""

@@ -17,8 +17,12 @@ from jax.scipy.linalg import block_diag, cho_solve, solve_triangular
 from scipy import sparse
 
 from jaxbf._formula.design import Grouping
+from jaxbf._formula.orthogonal import Decomposition, decompose
 
 MAX_SCHUR_WORK = 150_000
+# The least noise variance, over the response's sum of squares, at which rounding in the
+# cross-products costs the log likelihood under 1e-4.
+_LEAST_NOISE = 1e-11
 
 
 class CrossProducts(NamedTuple):
@@ -35,6 +39,8 @@ class CrossProducts(NamedTuple):
     pattern_of_level : (level,)
     own, linked : (pattern, z, z), (pattern, z, integrated)
         Z'Z, and the part of ``cross`` that belongs to the other groups that are integrated out.
+    decomposition
+        What takes the place of the sums where the noise is too small for them.
     """
 
     num_rows: int
@@ -44,6 +50,7 @@ class CrossProducts(NamedTuple):
     pattern_of_level: np.ndarray
     own: np.ndarray
     linked: np.ndarray
+    decomposition: Decomposition | None = None
 
     @property
     def num_integrated(self) -> int:
@@ -86,7 +93,7 @@ def cross_products(
         if (len(patterns) * width + integrated) * integrated**2 <= MAX_SCHUR_WORK:
             break
     outer = (rest.T @ rest).toarray()
-    return CrossProducts(
+    sums = CrossProducts(
         len(y),
         origin,
         outer,
@@ -95,6 +102,35 @@ def cross_products(
         patterns[..., :width],
         patterns[..., width:],
     )
+    return suited_to(sums, y[None], fixed, groupings)
+
+
+def suited_to(
+    sums: CrossProducts, responses: np.ndarray, fixed: np.ndarray, groupings: Sequence[Grouping]
+) -> CrossProducts:
+    """The sums, with a decomposition if the terms all but fit any of (count, row) responses."""
+    rest = sparse.hstack([*map(_expand, groupings[1:]), sparse.csr_array(fixed)], format="csr")
+    residuals = (responses - fixed @ sums.origin).T
+    squares, scores = np.sum(residuals**2, axis=0), rest.T @ residuals
+    noise, gram = squares, sums.outer[:-1, :-1]
+    ridge = np.diag(_LEAST_NOISE * np.diag(gram) + 1e-300)
+    if groupings:
+        totals = (_expand(groupings[0]).T @ residuals).reshape(*sums.cross.shape[:2], -1)
+        inverse = np.linalg.pinv(sums.own, hermitian=True, rtol=1e-14)[sums.pattern_of_level]
+        means, cross = inverse @ totals, sums.cross[..., :-1]
+        noise = noise - np.sum(means * totals, axis=(0, 1))
+        scores = scores - np.tensordot(cross, means, ((0, 1), (0, 1)))
+        gram = gram - np.tensordot(cross, inverse @ cross, ((0, 1), (0, 1)))
+    noise = noise - np.sum(scores * np.linalg.solve(gram + ridge, scores), axis=0)
+    # Inverting a level's block loses more where its columns are nearly dependent, up to the square.
+    condition = np.linalg.cond(sums.own).max() if sums.own.shape[-1] > 1 else 1.0
+    least = _LEAST_NOISE * len(fixed)
+    if not np.any(noise < max(least, min(least * condition, math.sqrt(least))) * squares):
+        return sums._replace(decomposition=None)
+    codes, own = np.zeros(len(fixed), int), np.zeros((len(fixed), 1))
+    if groupings:
+        codes, own = groupings[0].factor.codes, groupings[0].matrix
+    return sums._replace(decomposition=decompose(codes, own, rest.toarray()))
 
 
 def with_response(

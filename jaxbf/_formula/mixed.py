@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,9 +11,10 @@ import numpyro
 import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag
 
-from jaxbf._formula.collapsed import Collapsed, CrossProducts, with_response
+from jaxbf._formula.collapsed import Collapsed, CrossProducts, suited_to, with_response
 from jaxbf._formula.design import Grouping
 from jaxbf._formula.families import Family, to_logit
+from jaxbf._formula.orthogonal import Orthogonal
 from jaxbf._formula.priors import Prior
 from jaxbf._model.distributions import Correlation, key_from
 
@@ -81,6 +82,14 @@ class MixedModel:
             obs=y,
         )
 
+    def suited_to(self, responses: np.ndarray) -> "MixedModel":
+        """The same model, in a form that is accurate for each of (count, row) responses."""
+        if self.sums is None:
+            return self
+        with np.errstate(all="ignore"):
+            linked = (np.log(responses) if self.family.logs_response else responses) - self.offset
+            return replace(self, sums=suited_to(self.sums, linked, self.fixed, self.groupings))
+
     def _correlation_root(self, grouping: Grouping, inputs: Mapping[str, Any]) -> Any:
         blocks = []
         for column in grouping.columns:
@@ -107,11 +116,14 @@ class MixedModel:
         linked = log(y) if self.family.logs_response else y
         # An array, so that other data of this shape do not compile again.
         log_jacobian = -linked.sum(keepdims=True) if self.family.logs_response else np.zeros(1)
-        if y is not self.y:
-            sums = with_response(sums, linked - self.offset, self.fixed, self.groupings)
-        marginal = Collapsed(
-            sums, jnp.concatenate([*explicit, b]), integrated, sigma, jnp.sum(log_jacobian)
-        )
+        parameters = jnp.concatenate([*explicit, b]), integrated, sigma, jnp.sum(log_jacobian)
+        marginal: Collapsed | Orthogonal
+        if sums.decomposition is not None:
+            marginal = Orthogonal(sums.decomposition, linked - self.offset, *parameters)
+        else:
+            if y is not self.y:
+                sums = with_response(sums, linked - self.offset, self.fixed, self.groupings)
+            marginal = Collapsed(sums, *parameters)
         numpyro.sample(self.response, marginal, obs=y)
         if pairs:
             first, others = marginal.draw_effects(

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbf._model import handling, sites
+from jaxbf._model import gradients, handling, sites
 from jaxbf._model.discrete import find_choices
-from jaxbf._model.distributions import Flat
+from jaxbf._model.distributions import Flat, key_from
+from jaxbf._model.domains import may_narrow
 from jaxbf._model.graph import Graph, trace_graph
 from jaxbf._model.propriety import is_doubtful
 from jaxbf._model.readout import DATA, SCALE, Block, Reader
 from jaxbf._model.rounding import safe_range
-from jaxbf._model.validity import Check, refuse_ill_posed
+from jaxbf._model.validity import Check, refuse_ill_posed, refuse_unaccounted
 
 JOINT = ("log_prior", "log_likelihood")
 _MAX_DENSITIES = 48
@@ -33,7 +34,8 @@ class Density:
 
     The graph takes the position, and then arguments that `Cells` holds. Models that trace to the
     same graph share one object, and with it the compiled ``programs``. It ``is_plain`` if
-    it has only `sites.is_plain` sites, and sums nothing out.
+    it has only `sites.is_plain` sites, and sums nothing out. It ``may_narrow`` if a site has a
+    transform that might not take all of its base.
     """
 
     graph: Graph
@@ -43,6 +45,7 @@ class Density:
     unit_sites: tuple[str, ...]
     sums_out: bool = False
     is_plain: bool = False
+    may_narrow: bool = False
     programs: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -87,8 +90,31 @@ class Density:
 
     @functools.cached_property
     def lapack_ndim(self) -> int:
-        """`Graph.lapack_ndim` of the log joint."""
-        return self.graph.lapack_ndim(JOINT, after=range(len(self.graph.inputs)))
+        """`Graph.lapack_ndim` of the log joint, or of every result if the graph has none."""
+        names = JOINT if JOINT[0] in self.graph.shapes else self.graph.shapes
+        return self.graph.lapack_ndim(names, after=range(len(self.graph.inputs)))
+
+    @functools.cached_property
+    def primitives(self) -> set[str]:
+        """The names of the operations between the position and the log joint."""
+        return self.graph.primitives(JOINT, after=[0])
+
+    @property
+    def has_open_loop(self) -> bool:
+        """Whether the parameters decide how long an evaluation takes, as in an ODE solver."""
+        return bool(self.primitives & {"while", *gradients.CALLBACKS})
+
+    @functools.cached_property
+    def is_forward(self) -> bool:
+        """Whether gradients must be taken in forward mode. Raises if there are none."""
+        if not (self.dim and self.primitives & gradients.AWKWARD):
+            return False
+        shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self.graph.inputs]
+        return gradients.needs_forward_mode(lambda *x: sum(self.graph.function(*JOINT)(*x)), shapes)
+
+    def require_gradient(self) -> None:
+        """Raise if JAX cannot differentiate the log joint."""
+        _ = self.is_forward
 
     def log_joint(self, args: Sequence[Any]) -> Callable[[Any], Any]:
         """The log of prior times likelihood, as a function of the position."""
@@ -99,7 +125,12 @@ class Density:
         # What depends on the data alone is computed here, outside the caller's loops.
         early_fn, late_fn = self.graph.stages(names, [0])
         shared = early_fn(jnp.zeros(self.dim), *args)
-        return lambda position: sum(late_fn(*shared, position))
+
+        def total_fn(position: Any, *shared: Any) -> Any:
+            return sum(late_fn(*shared, position))
+
+        own_fn = gradients.in_forward_mode(total_fn) if self.is_forward else total_fn
+        return lambda position: own_fn(position, *shared)
 
     def coordinate_name(self, index: int) -> str:
         """The site that a coordinate of the flat vector belongs to."""
@@ -109,7 +140,7 @@ class Density:
 def remember(density: Density) -> Density:
     """An earlier density of the same structure, with its compiled programs, or else this one."""
     graph = density.graph
-    parts = density.blocks, density.checks, density.unit_sites, density.is_plain
+    parts = density.blocks, density.checks, density.unit_sites, density.is_plain, density.may_narrow
     key = graph.fingerprint, jax.tree.structure(graph.shapes), *parts
     density = _densities[key] = _densities.pop(key, density)
     if len(_densities) > _MAX_DENSITIES:
@@ -160,10 +191,12 @@ def trace_density(
     """
 
     def survey(found: dict[str, sites.Site], run: handling.Run) -> tuple:
-        is_plain = all(sites.is_plain(site) for site in found.values() if site["type"] == "sample")
-        return _lay_out(found, run, switchable), find_choices(found), is_plain
+        samples = [site for site in found.values() if site["type"] == "sample"]
+        narrows = any(may_narrow(fn) for site in samples for fn in sites.layers(site["fn"]))
+        is_plain = all(map(sites.is_plain, samples))
+        return _lay_out(found, run, switchable), find_choices(found), is_plain, narrows
 
-    blocks, choices, is_plain = find_sites(call, args, survey)
+    blocks, choices, is_plain, narrows = find_sites(call, args, survey)
     switched = [block for block in blocks if block.name in switchable]
     extra = [x for block in switched for x in switch_arguments(block, call(args).fixed)]
     reader = Reader(blocks, choices)
@@ -175,10 +208,13 @@ def trace_density(
             for index, block in enumerate(switched)
         }
         fixed = {name: value for name, value in run.fixed.items() if name not in switches}
-        return reader.read(run._replace(fixed=fixed), switches, position)
+        # A deterministic site may use a key, and then has a new one at each draw.
+        run = run._replace(fixed=fixed, key_fn=lambda: key_from(position))
+        return reader.read(run, switches, position)
 
     dim = blocks[-1].stop if blocks else 0
     graph, constants = trace_graph(evaluate, [np.zeros(dim), *args, *extra])
+    refuse_unaccounted(graph.marks(JOINT))
     limits = tuple(graph.add_index_checks())
     density = Density(
         graph,
@@ -188,6 +224,7 @@ def trace_density(
         tuple(reader.factors),
         bool(choices),
         is_plain and not choices,
+        narrows,
     )
     density = remember(density)
     flags = {block.name: len(args) + 2 * index for index, block in enumerate(switched)}

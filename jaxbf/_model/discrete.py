@@ -41,13 +41,14 @@ def find_choices(found: Mapping[str, sites.Site]) -> tuple[Choice, ...]:
         default=0,
     )
     return tuple(
-        Choice(name, jnp.shape(site["value"]), _values_of(site["fn"].support), depth)
+        Choice(name, jnp.shape(site["value"]), values_of(site["fn"].support), depth)
         for name, site in found.items()
         if site["free"] and site["fn"].support.is_discrete
     )
 
 
-def _values_of(support: Any) -> range:
+def values_of(support: Any) -> range:
+    """The values that each entry of a discrete site can take."""
     support = sites.per_entry(support)
     if isinstance(support, type(constraints.boolean)):
         return range(2)
@@ -110,6 +111,18 @@ def sum_over_list(
     return results
 
 
+class _WholeArrays(handlers.Messenger):
+    """Makes one event of an array of parameters that is in no plate, as funsor requires."""
+
+    def process_message(self, msg: sites.Site) -> None:
+        if not sites.is_latent(msg) or msg["cond_indep_stack"] or "_control_flow_done" in msg:
+            return
+        fn = msg["fn"]
+        # A prior that depends on a discrete site has that site's dimension, and its value has not.
+        if fn.batch_shape and msg["value"] is not None and jnp.shape(msg["value"]) == fn.shape():
+            msg["fn"] = fn.to_event()
+
+
 def sum_over_plates(
     run: handling.Run, choices: Sequence[Choice], coordinates: Mapping[str, Any]
 ) -> tuple[Any, Any]:
@@ -129,9 +142,15 @@ def sum_over_plates(
 
     def log_density(model: Callable[[], Any]) -> Any:
         enumerated = funsor.enum(funsor.config_enumerate(model), -choices[0].plate_depth - 1)
-        return funsor.log_density(enumerated, (), {}, {})[0]
+        try:
+            return funsor.log_density(enumerated, (), {}, {})[0]
+        except (KeyError, AssertionError) as error:
+            raise ValueError(
+                f"{choices[0].name!r} has too many values to list, so the model must follow "
+                "NumPyro's rules for enumeration. Put each batch dimension in a numpyro.plate."
+            ) from error
 
-    model = handling.handle(run, latent_fn, hide_fixed=True)
+    model = _WholeArrays(handling.handle(run, latent_fn, hide_fixed=True))
     log_prior = log_density(
         handlers.block(model, hide_fn=lambda site: site.get("is_observed", False))
     )

@@ -51,6 +51,27 @@ class Correlate(Transform):
         return (self.loc, self.root), (("loc", "root"), {})
 
 
+class Accumulate(Transform):
+    """``scale * cumsum(x)``: a random walk, from its standardised steps."""
+
+    domain = codomain = constraints.real_vector
+
+    def __init__(self, scale: Any) -> None:
+        self.scale = scale
+
+    def __call__(self, x: Any) -> Any:
+        return jnp.expand_dims(self.scale, -1) * jnp.cumsum(x, axis=-1)
+
+    def _inverse(self, y: Any) -> Any:
+        return jnp.diff(y, prepend=0.0) / jnp.expand_dims(self.scale, -1)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        return jnp.broadcast_to(x.shape[-1] * jnp.log(self.scale), x.shape[:-1])
+
+    def tree_flatten(self) -> Any:
+        return (self.scale,), (("scale",), {})
+
+
 def _tighter(pick: Any, *bounds: Any) -> Any:
     """The ``max`` or the ``min`` of those of two bounds that are not ``None``."""
     given = [bound for bound in bounds if bound is not None]

@@ -6,14 +6,16 @@ model closes over. Compiled programs are found again by the graph's fingerprint.
 
 import gc
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxbf._errors import ModelError
 from jaxbf._model.widening import has_narrow, widen
@@ -61,8 +63,21 @@ class Graph:
     def inputs_reaching(self, names: Iterable[str], switches: Mapping[int, bool]) -> set[int]:
         """Positions of the inputs that the named results depend on, given boolean inputs."""
         outputs = jax.tree.leaves([self._outputs[name] for name in names])
-        _, live = self._ancestry(outputs, {self.inputs[at]: on for at, on in switches.items()})
+        flags = {self.inputs[at]: on for at, on in switches.items()}
+        _, live = self._ancestry(outputs, flags, exact=True)
         return {position for position, variable in enumerate(self.inputs) if variable in live}
+
+    def primitives(self, names: Iterable[str], after: Iterable[int]) -> set[str]:
+        """The names of the operations between the given inputs and some results."""
+        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        equations = self._partition(outputs, [self.inputs[at] for at in after])[1]
+        return {equation.primitive.name for equation in _nested(equations)}
+
+    def marks(self, names: Iterable[str]) -> set[str]:
+        """The names that ``checkpoint_name`` gave to the values which some results depend on."""
+        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        equations = _nested(self._ancestry(outputs, {}, exact=True)[0])
+        return {each.params["name"] for each in equations if each.primitive.name == "name"}
 
     def work(self, names: Iterable[str], after: Iterable[int]) -> tuple[int, int]:
         """The total and the largest size of the values that depend on the given inputs."""
@@ -110,17 +125,32 @@ class Graph:
                 before.append(equation)
         return before, after, touched
 
-    def _ancestry(self, outputs: list[Any], switches: Mapping[Any, bool]) -> tuple[list, set]:
+    def _ancestry(
+        self, outputs: list[Any], switches: Mapping[Any, bool], exact: bool = False
+    ) -> tuple[list, set]:
+        """The equations and variables behind some outputs. ``exact`` looks inside loops too."""
         live, kept = set(_variables(outputs)), []
         for equation in reversed(self.equations):
             if live.intersection(equation.outvars):
                 sources = equation.invars
+                if exact and not live.issuperset(equation.outvars):
+                    equation, sources = self._trimmed(equation, live)
                 if equation.primitive.name == "select_n":
                     for switch in switches.keys() & _variables(sources[:1]):
                         sources = [sources[1 + switches[switch]]]
                 live.update(_variables(sources))
                 kept.append(equation)
         return kept[::-1], live
+
+    def _trimmed(self, equation: Any, live: set) -> tuple[Any, list]:
+        """A loop or a call without the work for its unused results, and what it then reads."""
+        if equation.primitive.name not in ("scan", "cond", "jit") or equation.effects:
+            return equation, equation.invars
+        inputs = list(dict.fromkeys(_variables(equation.invars)))
+        outputs = [variable for variable in equation.outvars if variable in live]
+        alone = core.Jaxpr([], inputs, outputs, [equation], frozenset(), self._debug_info)
+        trimmed, is_read = dce_jaxpr(alone, True)
+        return trimmed.eqns[0], list(itertools.compress(inputs, is_read))
 
 
 def trace_graph(
@@ -173,13 +203,16 @@ def _variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
-def _lapack_ndim(equations: Iterable[Any]) -> int:
-    ranks = [0]
+def _nested(equations: Iterable[Any]) -> Iterator[Any]:
     for equation in equations:
-        if equation.primitive.name in _LAPACK:
-            ranks.append(max(atom.aval.ndim for atom in equation.invars))
-        ranks += [_lapack_ndim(inner.eqns) for inner in core.jaxprs_in_params(equation.params)]
-    return max(ranks)
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _nested(inner.eqns)
+
+
+def _lapack_ndim(equations: Iterable[Any]) -> int:
+    factorings = (each for each in _nested(equations) if each.primitive.name in _LAPACK)
+    return max((atom.aval.ndim for each in factorings for atom in each.invars), default=0)
 
 
 def _sizes(equation: Any) -> list[int]:

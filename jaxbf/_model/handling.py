@@ -4,25 +4,33 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.ad_checkpoint import checkpoint_name
 from numpyro import handlers
 
 from jaxbf._errors import ModelError
+from jaxbf._model.carries import widen_control_flow
 from jaxbf._model.distributions import LOCATION_SCALE, Restricted
 from jaxbf._model.sites import (
     Site,
     fit_shape,
     innermost,
     is_flat,
+    is_latent,
     lowest_value,
+    prior_of,
     rewrap,
     shape_of,
     this_step,
     transform_of,
     typical_range,
 )
+
+RANDOM_KEY, WEIGHTS = "numpyro.prng_key", "$params"
+"""Names that mark values in a graph: a random key, and the end of a network's ``param`` site."""
 
 _TRUNCATED = (
     dist.LeftTruncatedDistribution,
@@ -44,6 +52,10 @@ class Run(NamedTuple):
         Sites whose density is left out. Latent ones stand still at a typical value.
     observe_fn
         Gives an observed site other data, or ``None``.
+    may_be_undefined
+        Whether some parameter values might give a distribution an argument that it cannot take.
+    key_fn
+        Gives the key behind ``numpyro.prng_key()``.
     """
 
     call: Callable[[], Any]
@@ -54,6 +66,8 @@ class Run(NamedTuple):
     flat: frozenset[str]
     dropped: frozenset[str]
     observe_fn: Callable[[Site], Any]
+    may_be_undefined: bool
+    key_fn: Callable[[], Any] = lambda: jax.random.key(0)
 
 
 def _retruncate(fn: Any) -> Any:
@@ -77,7 +91,7 @@ def run_model(run: Run, latent_fn: Callable[[Site], Any]) -> dict[str, Site]:
 
 def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False) -> Callable:
     """The model under `run_model`'s handlers. ``hide_fixed`` masks the fixed sites' priors."""
-    fixed = run.fixed
+    fixed, num_angles = run.fixed, dict[str, int]()
 
     def value_of(site: Site) -> Any:
         name = site.get("name", "")
@@ -87,13 +101,17 @@ def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False)
                 "Remove subsample_size."
             )
         if name in fixed and site["type"] in ("deterministic", "param"):
-            current = site["args"][0] if site["type"] == "param" else site["value"]
+            site["held"] = True
+            is_param = site["type"] == "param"
+            current = site["fn"](*site["args"]) if is_param else site["value"]
             return fit_shape(name, fixed[name], jnp.shape(current))
         if site["type"] != "sample":
             return None
         site["fn"] = _retruncate(site["fn"])
+        if name not in run.flat:
+            _keep_one_period(site, num_angles, run)
         if name in run.dropped and name not in fixed:
-            value = _typical_value(site) if site["value"] is None else None
+            value = typical_value(site) if site["value"] is None else None
             site["fn"] = site["fn"].mask(False)
             return value
         if site["is_observed"]:
@@ -102,6 +120,7 @@ def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False)
             return None
         if name in fixed:
             site["fn"] = site["fn"].mask(not hide_fixed)
+            site["infer"] = site["infer"] | {"held": True}
             return _constant(site, fixed[name])
         if name in run.restricted:
             site["fn"] = _restrict(site, *run.restricted[name])
@@ -109,10 +128,33 @@ def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False)
             site["infer"] = site["infer"] | {"non_centred": True}
         return latent_fn(site)
 
-    return _NoRandomness(handlers.substitute(run.call, substitute_fn=value_of))
+    return _Surroundings(handlers.substitute(run.call, substitute_fn=value_of), run)
 
 
-def _typical_value(site: Site) -> Any:
+def _keep_one_period(site: Site, num_angles: dict[str, int], run: Run) -> None:
+    """Undo `CircularReparam`, which repeats an angle's density along the whole line.
+
+    Its flat site becomes uniform on one turn, and its factor the angle's density over that.
+    """
+    name, fn = site["name"], innermost(site["fn"])
+    if name.endswith("_unwrapped") and isinstance(fn, dist.ImproperUniform):
+        if name in run.restricted:
+            raise ModelError(
+                f"The site {name!r} has no prior of its own, so it cannot be restricted. If it "
+                "comes from CircularReparam, remove that, and cut the angle's prior with a factor "
+                "that you name in .as_prior."
+            )
+        num_angles[name.removesuffix("unwrapped") + "factor"] = math.prod(fn.event_shape)
+        turn = dist.Uniform(-math.pi, math.pi).expand(fn.shape()).to_event(fn.event_dim)
+        site["fn"], site["infer"] = rewrap(site["fn"], turn), site["infer"] | {"is_angle": True}
+    elif name in num_angles and isinstance(fn, dist.Unit):
+        log_ratio = fn.log_factor + num_angles[name] * math.log(math.tau)
+        is_fixed = name.removesuffix("factor") + "unwrapped" in run.fixed
+        site["fn"] = rewrap(site["fn"], dist.Unit(log_ratio)).mask(not is_fixed)
+
+
+def typical_value(site: Site) -> Any:
+    """A value near the middle of a latent site's prior."""
     if site["fn"].support.is_discrete:
         return lowest_value(site)
     transform = transform_of(site)
@@ -159,7 +201,8 @@ def _restrict(site: Site, low: Any, high: Any) -> Any:
 def discover(run: Run) -> dict[str, Site]:
     """Trace the model at an arbitrary point, to learn its sites and their shapes.
 
-    Sites that a handler inside the model has given a value are marked as not ``"free"``.
+    A site is ``"free"`` if it is a parameter, and ``"held"`` if the run fixed it. One that a
+    handler inside the model has given a value is neither.
     """
     free = set()
 
@@ -168,13 +211,35 @@ def discover(run: Run) -> dict[str, Site]:
         return lowest_value(site) if site["fn"].support.is_discrete else jnp.ones(shape_of(site))
 
     trace = run_model(run, anywhere)
-    return {name: {**site, "free": name in free} for name, site in trace.items()}
+    return {
+        name: {"held": "held" in (site.get("infer") or {}), **site, "free": name in free}
+        for name, site in trace.items()
+    }
 
 
-class _NoRandomness(handlers.Messenger):
+class _Surroundings(handlers.Messenger):
+    """Gives a model what it has under NumPyro's own samplers, without changing its density."""
+
+    def __init__(self, fn: Callable[[], Any], run: Run) -> None:
+        super().__init__(fn)
+        self._run, self._num_keys = run, 0
+
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
-            raise ModelError(
-                "The model calls numpyro.prng_key(), so its density is random. Draw that "
-                "quantity with numpyro.sample, or compute it outside and pass it in."
-            )
+            # A network's first weights need a key, and are then replaced by sample sites.
+            self._num_keys += 1
+            key = jax.random.fold_in(self._run.key_fn(), self._num_keys)
+            words = checkpoint_name(jax.random.key_data(key), RANDOM_KEY)
+            msg["value"] = jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+        elif msg["type"] == "control_flow":
+            msg["args"] = widen_control_flow(*msg["args"])
+        elif (
+            is_latent(msg) and msg["fn"].support.is_discrete and msg["name"] not in self._run.fixed
+        ):
+            # Under a mask each value would have weight 1. With its prior, the sum over them is 1.
+            msg["fn"] = prior_of(msg)
+
+    def postprocess_message(self, msg: Site) -> None:
+        # Equinox's weights come from a function. NumPyro empties others as they get priors.
+        if msg["type"] == "param" and msg["name"].endswith(WEIGHTS) and not msg["args"]:
+            msg["value"] = checkpoint_name(msg["value"], msg["name"])

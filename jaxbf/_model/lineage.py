@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,7 +13,7 @@ from jaxbf._model.graph import trace_graph
 
 
 def trace_parents(call: Call, args: Sequence[np.ndarray]) -> dict[str, frozenset[str]]:
-    """For each sample site, the free sites that its density reads.
+    """For each site, the free sites that its density reads, or its value if it is deterministic.
 
     Discrete ones may steer the model's Python, so they count as parents of everything.
     """
@@ -36,7 +37,13 @@ def trace_parents(call: Call, args: Sequence[np.ndarray]) -> dict[str, frozenset
             return sites.this_step(site, given[site["name"]], len(sites.shape_of(site)))
 
         trace = handling.run_model(call(values[len(shapes) :]), latent_fn)
-        return {n: sites.log_likelihood_of(s) for n, s in trace.items() if s["type"] == "sample"}
+        return {
+            name: sites.log_likelihood_of(site)
+            if site["type"] == "sample"
+            else jax.tree.map(jnp.asarray, site["value"])
+            for name, site in trace.items()
+            if site["type"] in ("sample", "deterministic")
+        }
 
     graph, _ = trace_graph(read, [*map(np.zeros, shapes.values()), *args])
     reaching = {name: graph.inputs_reaching([name], {}) for name in graph.shapes}

@@ -14,14 +14,22 @@ from numpyro.primitives import Messenger
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._model import inputs as inputs_module
+from jaxbf._model.carries import narrow_kind, wide_loops
 from jaxbf._model.density import Call, find_sites
-from jaxbf._model.distributions import Flat
 from jaxbf._model.handling import Run
+from jaxbf._model.hypotheses import (
+    read_interval,
+    require_plain_bounds,
+    require_separable,
+    require_sites,
+)
 from jaxbf._model.inputs import Role, is_number, tidy
 from jaxbf._model.lineage import ancestors, trace_parents
+from jaxbf._model.log_density import LogDensity
 from jaxbf._model.sites import Site, this_step
-from jaxbf._model.validity import require_declarable, require_sites
+from jaxbf._model.validity import require_declarable
 from jaxbf._model.wording import brief, name_priors
+from jaxbf._processes import require_own_backend
 
 Result = TypeVar("Result")
 
@@ -46,6 +54,9 @@ class Model:
     may_read_types = True
     """Internal: whether the function is code that could act on the types of its inputs."""
 
+    is_always_defined = False
+    """Internal: whether every parameter value is known to give valid distributions."""
+
     takes_frames = False
     """Internal: whether a data set is a frame, and not a dictionary of inputs."""
 
@@ -67,6 +78,7 @@ class Model:
         self._improper: frozenset[str] = frozenset()
         self._reshaped: frozenset[str] = frozenset()
         self._dropped: frozenset[str] = frozenset()
+        self._derived: frozenset[str] = frozenset()
         self._traces_inputs = True
         try:
             bound = self._signature.bind(*args, **kwargs)
@@ -104,19 +116,8 @@ class Model:
             jax.tree_util.keystr(path, simple=True, separator=".") or "x" for path, _ in leaves
         ]
 
-        def log_density() -> None:
-            values = [
-                numpyro.sample(name, Flat(start.astype(float)))
-                for name, (_, start) in zip(names, leaves, strict=True)
-            ]
-            value = fn(jax.tree.unflatten(structure, values))
-            if jnp.size(value) != 1:
-                raise ModelError(
-                    f"The log density must be one number, but has shape {jnp.shape(value)}. Sum it."
-                )
-            numpyro.factor("log density", jnp.reshape(value, ()))
-
-        model = cls(log_density)
+        starts = {name: x.astype(float) for name, (_, x) in zip(names, leaves, strict=True)}
+        model = cls(LogDensity(fn, starts, structure))
         model._name = getattr(fn, "__name__", "log density").strip("<>")
         return model
 
@@ -136,6 +137,11 @@ class Model:
         """The fixed sites and their values."""
         return MappingProxyType(self._fixed)
 
+    @property
+    def priors_from_data(self) -> frozenset[str] | None:
+        """Internal: the sites whose default prior was computed from the data, if that is known."""
+        return None
+
     def named(self, text: str) -> Self:
         """The same model under another name in printed results."""
         return self._replace(_name=str(text), _notes=())
@@ -152,7 +158,8 @@ class Model:
     def fix(self, /, **sites: Any) -> Self:
         """The nested model in which these sites are constants, and their prior terms are gone.
 
-        Every other prior stays as it is. One number fixes all entries of a site.
+        Every other prior stays as it is. One number fixes all entries of a site. A
+        deterministic site is refused, unless all that it is computed from acts through it alone.
         """
         values = {name: tidy(value) for name, value in sites.items()}
         for name, value in values.items():
@@ -160,7 +167,14 @@ class Model:
                 raise ModelError(f"fix({name}={sites[name]!r}): give finite numbers.")
         fixed = self._fixed | {name: value.astype(float) for name, value in values.items()}
         notes = [f"{name}={brief(value)}" for name, value in values.items()]
-        return self._derive(notes, _fixed=fixed)
+        nested = self._derive(notes, _fixed=fixed)
+        if nested._derived.intersection(values):
+            with jax.enable_x64(True):
+                after = nested.parents()
+                for name in nested._derived.intersection(values):
+                    loose = nested._replace(_fixed={k: v for k, v in fixed.items() if k != name})
+                    require_separable(name, loose.parents(), after, nested._derived)
+        return nested
 
     def restrict(self, /, **sites: tuple[Any, Any]) -> Self:
         """The model with these sites' priors cut to ``(low, high)`` and renormalised.
@@ -172,7 +186,7 @@ class Model:
         restricted, notes = dict(self._restricted), []
         added: dict[str, np.ndarray] = {}
         for name, interval in sites.items():
-            low, high = restricted[name] = _read_interval(name, interval)
+            low, high = restricted[name] = read_interval(name, interval)
             if name in self._restricted or name in self._fixed:
                 raise ModelError(
                     f"{name!r} is already fixed or restricted. Start from the model in which it is "
@@ -217,8 +231,14 @@ class Model:
 
     def _derive(self, notes: Sequence[str], **fields: Any) -> Self:
         derived = self._replace(_notes=(*self._notes, *notes), **fields)
+
+        def check(found: dict[str, Site], run: Run) -> frozenset[str]:
+            require_sites(run, found)
+            require_plain_bounds(derived._restricted, found)
+            return frozenset(n for n, site in found.items() if site["type"] == "deterministic")
+
         with jax.enable_x64(True):
-            derived.read_sites(lambda found, run: require_sites(run, found))
+            derived._derived = derived.read_sites(check)
             if derived._declared:
                 parents = derived.parents()
                 derived._reshaped = ancestors(parents, derived._declared)
@@ -237,7 +257,7 @@ class Model:
         return self._improper.difference(self._fixed)
 
     def parents(self) -> dict[str, frozenset[str]]:
-        """Internal: for each sample site, the free sites that its density reads."""
+        """Internal: for each site, the free sites that its density or its value reads."""
         return self.traced(trace_parents, purpose="parents")[0]
 
     def keeping(self, sites: Iterable[str]) -> Self:
@@ -257,6 +277,13 @@ class Model:
         """Internal: the model with new inputs that take the place of these sites' data."""
         added = {self.data_input(site): values for site, values in data.items()}
         return self._replace(_inputs=self._inputs | added, _hidden=self._hidden | set(added))
+
+    def suited_to(self, stacks: Mapping[str, np.ndarray]) -> Self:
+        """Internal: the same model, in a form that is accurate for these stacks of data sets."""
+        return self
+
+    def require_finite_integral(self) -> None:
+        """Internal: raise if the marginal likelihood is known to be infinite."""
 
     def generative(self) -> Self:
         """Internal: the same model, in a form whose every site can be drawn."""
@@ -300,6 +327,7 @@ class Model:
             fields = vars(model) | {
                 "_name": None,
                 "_notes": None,
+                "_derived": None,
                 "_fixed": {k: id(v) for k, v in model._fixed.items() if k not in switchable},
                 "_inputs": {k: id(v) for k, v in model._inputs.items() if k not in varied},
             }
@@ -326,6 +354,7 @@ class Model:
         ``columns`` are the values that some inputs will take. Also returns the position in
         ``args`` of each input that is one traced array.
         """
+        require_own_backend()
         names, leaves, rebuild = inputs_module.flatten(self._inputs)
         whole = [
             inputs_module.is_whole(columns.get(n, x)) for n, x in zip(names, leaves, strict=True)
@@ -351,12 +380,24 @@ class Model:
 
                 roles = self._declared, self._improper | self._reshaped, self._dropped, observe_fn
                 return Run(
-                    lambda: self._call(arguments), fixed, self._non_centred, restricted, *roles
+                    lambda: self._call(arguments),
+                    fixed,
+                    self._non_centred,
+                    restricted,
+                    *roles,
+                    not self.is_always_defined,
                 )
 
             # Some densities are zero outside their support by validation alone.
             with numpyro.validation_enabled(True):
-                result = trace_fn(call, [values[position] for position in traced])
+                args = [values[position] for position in traced]
+                try:
+                    result = trace_fn(call, args)
+                except TypeError as error:
+                    if not narrow_kind(error):
+                        raise
+                    with wide_loops():
+                        result = trace_fn(call, args)
             return result, {names[position]: slot for slot, position in enumerate(traced)}
 
         identity = (getattr(self.fn, "__code__", id(self.fn)), tuple(names), purpose)
@@ -368,10 +409,10 @@ class Model:
             raise
         except Exception as error:
             hint = ""
-            if "float32" in str(error) and "float64" in str(error):
+            if kind := narrow_kind(error):
                 hint = (
-                    " jaxbf computes in float64, and the model holds a float32 array: make that "
-                    "array inside the model, pass it as an input, or cast it with .astype(float)."
+                    f" jaxbf computes in 64 bits, and the model holds an array of {kind}32: make "
+                    f"it inside the model with dtype={kind}, or cast it with .astype({kind})."
                 )
             raise ModelError(
                 f"{Model.__repr__(self)} cannot be run on these inputs. {type(error).__name__}: "
@@ -400,26 +441,6 @@ class Model:
     def __repr__(self) -> str:
         inputs = "".join(f", {name}={brief(value)}" for name, value in self._inputs.items())
         return f"Model({self.name}{inputs})"
-
-
-def _read_interval(name: str, interval: Any) -> tuple[Any, Any]:
-    def read(bound: Any, open_end: float) -> Any:
-        if bound is None or isinstance(bound, str):
-            return bound
-        return None if float(bound) == open_end else float(bound)
-
-    try:
-        low, high = (read(*pair) for pair in zip(interval, (-np.inf, np.inf), strict=True))
-        numbers = [bound for bound in (low, high) if isinstance(bound, float)]
-        valid = np.isfinite(numbers).all() and numbers == sorted(set(numbers))
-    except (TypeError, ValueError):
-        valid = False
-    if not valid or isinstance(interval, str) or (low is None and high is None):
-        raise ModelError(
-            f"restrict({name}={interval!r}): give (low, high) with low below high, such as (0, "
-            "None)."
-        )
-    return low, high
 
 
 def describe_pair(first: Model, second: Model, varied: Iterable[str] = ()) -> tuple[str, str]:

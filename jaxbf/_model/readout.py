@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbf._model import discrete, handling, sites
+from jaxbf._model.domains import argument_faults
 from jaxbf._model.propriety import flat_checks
 from jaxbf._model.rounding import is_clamped
 from jaxbf._model.validity import Check, value_checks
@@ -176,9 +177,23 @@ def _evaluate(
     if run.dropped:
         log_prior = jnp.where(jnp.any(jnp.array([*undefined.values()])), -jnp.inf, log_prior)
 
+    suspects = [
+        flag
+        for site in (*latents, *observed)
+        if run.may_be_undefined
+        for *_, outside, is_nan in argument_faults(site)
+        for flag in (outside, is_nan)
+    ]
+    suspects += [
+        jnp.isnan(total)
+        for site, total in zip(observed, log_likelihoods, strict=True)
+        if run.may_be_undefined and not sites.is_plain(site)
+    ]
+
     results = {
         "log_prior": log_prior,
         "undefined": undefined,
+        "suspect": jnp.any(jnp.array(suspects, bool)),
         "clamped": {
             site["name"]: jnp.any(floor & sites.observed_mask(site))
             for site in observed

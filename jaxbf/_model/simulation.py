@@ -75,14 +75,15 @@ def trace_simulator(
 
         def latent_fn(site: sites.Site) -> Any:
             if site["name"] not in known:
-                return _draw(key, site, sites.prior_of(site), sites.shape_of(site))
+                return draw_site(key, site, sites.prior_of(site), sites.shape_of(site))
             value = sites.this_step(site, known[site["name"]], len(sites.shape_of(site)))
             return value.astype(int) if site["fn"].support.is_discrete else value
 
         run = call(values)
         run = run._replace(
             fixed={name: known[name] for name in derived} | dict(run.fixed),
-            observe_fn=lambda site: _draw(key, site, site["fn"], jnp.shape(site["value"])),
+            key_fn=lambda: key,
+            observe_fn=lambda site: draw_site(key, site, site["fn"], jnp.shape(site["value"])),
         )
         found = _data_sites(handling.run_model(run, latent_fn))
         return {"data": {name: jnp.asarray(site["value"], float) for name, site in found.items()}}
@@ -90,10 +91,16 @@ def trace_simulator(
     return trace_reader(read, 2 + sum(sizes), args)
 
 
-def _draw(key: Any, site: sites.Site, fn: Any, shape: tuple[int, ...]) -> Any:
+def key_of_site(key: Any, site: sites.Site) -> Any:
+    """A site's own key, which inside ``scan`` differs from step to step."""
     key = jax.random.fold_in(key, zlib.crc32(site["name"].encode()))
-    if (step := site["infer"].get("_scan_current_index")) is not None:
-        key = jax.random.fold_in(key, step)
+    step = None if "_control_flow_done" in site else site["infer"].get("_scan_current_index")
+    return key if step is None else jax.random.fold_in(key, step)
+
+
+def draw_site(key: Any, site: sites.Site, fn: Any, shape: tuple[int, ...]) -> Any:
+    """A value of this shape from a site's distribution ``fn``."""
+    key = key_of_site(key, site)
     if isinstance(core := copy.copy(sites.innermost(fn)), _COUNTED):
         # Their samplers need whole numbers, and their densities do not.
         core.total_count = jnp.asarray(core.total_count).astype(int)

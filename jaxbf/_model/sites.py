@@ -13,7 +13,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import AffineTransform, biject_to
 
 from jaxbf._errors import ModelError
-from jaxbf._model.distributions import LOCATION_SCALE, Correlate, Restricted
+from jaxbf._model.distributions import LOCATION_SCALE, Accumulate, Correlate, Restricted
 
 Site: TypeAlias = dict[str, Any]
 
@@ -84,15 +84,19 @@ def can_switch(site: Site) -> bool:
     )
 
 
+def children(fn: Any) -> list[Any]:
+    """The distributions that one is directly built from."""
+    fields = vars(fn)
+    parts = map(fields.get, ("base_dist", "_component_distribution", "_mixing_distribution"))
+    components = fields.get("_component_distributions") or ()
+    return [part for part in (*parts, *components) if isinstance(part, dist.Distribution)]
+
+
 def layers(fn: Any) -> Iterator[Any]:
     """A distribution and those that it is built from, outermost first."""
     yield fn
-    fields = vars(fn)
-    for name in ("base_dist", "_component_distribution", "_mixing_distribution"):
-        if isinstance(fields.get(name), dist.Distribution):
-            yield from layers(fields[name])
-    for component in fields.get("_component_distributions") or ():
-        yield from layers(component)
+    for child in children(fn):
+        yield from layers(child)
 
 
 def innermost(fn: Any) -> Any:
@@ -130,7 +134,7 @@ def scale_of(site: Site) -> Any:
     fn = innermost(site["fn"])
     if type(fn) is dist.MultivariateNormal:
         return fn.scale_tril
-    return fn.scale if type(fn) in LOCATION_SCALE else None
+    return fn.scale if type(fn) in (*LOCATION_SCALE, dist.GaussianRandomWalk) else None
 
 
 def transform_of(site: Site) -> Any:
@@ -139,6 +143,8 @@ def transform_of(site: Site) -> Any:
         fn = innermost(site["fn"])
         if isinstance(fn, dist.MultivariateNormal):
             return Correlate(fn.loc, fn.scale_tril)
+        if isinstance(fn, dist.GaussianRandomWalk):
+            return Accumulate(fn.scale)
         return AffineTransform(fn.loc, fn.scale)
     try:
         return biject_to(site["fn"].support)
@@ -210,7 +216,7 @@ def log_prior_of(site: Site, unconstrained: Any, switch: Switch | None) -> Any:
 
 
 def _standardised(fn: Any) -> Any:
-    if isinstance(fn, dist.MultivariateNormal):
+    if isinstance(fn, dist.MultivariateNormal | dist.GaussianRandomWalk):
         return dist.Normal(validate_args=False)
     shape = [fn.df] if isinstance(fn, dist.StudentT) else []
     return type(fn)(*shape, 0.0, 1.0, validate_args=False)
@@ -290,6 +296,6 @@ def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
         elif support in (constraints.positive, constraints.nonnegative):
             centre, spread = jnp.log(fn.scale if isinstance(fn, dist.HalfCauchy) else fn.mean), 1.0
         centre, spread = jnp.broadcast_to(centre, shape), jnp.broadcast_to(spread, shape)
-    except (NotImplementedError, ValueError):
+    except (NotImplementedError, ValueError, ZeroDivisionError):
         centre, spread = jnp.zeros(shape), jnp.full(shape, 1.5)
     return centre.astype(float), spread.astype(float)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -11,13 +12,14 @@ from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._model.distributions import Restricted
-from jaxbf._model.handling import Run
+from jaxbf._model.domains import arguments_of
+from jaxbf._model.handling import RANDOM_KEY, WEIGHTS, Run
+from jaxbf._model.hypotheses import require_sites
 from jaxbf._model.sites import (
     Site,
     innermost,
     is_factor,
     is_flat,
-    is_latent,
     layers,
     observed_mask,
     per_entry,
@@ -26,6 +28,10 @@ from jaxbf._model.sites import (
 IMPROPER_REMEDY = (
     "Give it a proper prior, such as Normal or Uniform. If a factor is its prior, name that factor "
     "in .as_prior; if it is a nuisance that both models share, name it in .allow_improper."
+)
+_WITHOUT_PRIOR = (
+    "holds weights of a network that have no prior. Give every weight one, through "
+    "random_flax_module, random_nnx_module or random_eqx_module."
 )
 
 
@@ -43,28 +49,6 @@ class Check(NamedTuple):
     is_argument: bool = False
     is_prior: bool = False
     is_strict: bool = False
-
-
-def require_sites(run: Run, sites: Mapping[str, Site]) -> None:
-    """Refuse to fix or restrict a site that is not there, or that is data."""
-    latent = [name for name, site in sites.items() if is_latent(site)]
-    derived = [name for name, site in sites.items() if site["type"] in ("deterministic", "param")]
-    for verb, names, known in (
-        ("fixed", run.fixed, latent + derived),
-        ("restricted", run.restricted, latent),
-    ):
-        for name in names:
-            if name not in known:
-                what = (
-                    "has no prior of its own"
-                    if name in derived
-                    else "is observed"
-                    if name in sites
-                    else "is not a parameter of the model"
-                )
-                raise ModelError(
-                    f"The site {name!r} {what}, so it cannot be {verb}. {suggest(name, known)}"
-                )
 
 
 def require_declarable(
@@ -89,6 +73,9 @@ def refuse_ill_posed(sites: Mapping[str, Site], run: Run) -> None:
     for name, site in sites.items():
         if name not in {*run.fixed, *run.dropped} and (reason := _objection(name, site, run)):
             raise ModelError(f"The site {name!r} {reason}")
+        is_angle = site["type"] == "sample" and site["infer"].get("is_angle")
+        if is_angle and name.removesuffix("unwrapped") + "factor" not in sites:
+            raise ModelError(f"The site {name!r} has an improper prior. {IMPROPER_REMEDY}")
     observed = {n for n, site in sites.items() if site["type"] == "sample" and site["is_observed"]}
     if not (observed - run.declared or run.dropped):
         raise ModelError(
@@ -97,7 +84,21 @@ def refuse_ill_posed(sites: Mapping[str, Site], run: Run) -> None:
         )
 
 
+def refuse_unaccounted(marks: Iterable[str]) -> None:
+    """Raise if the density reads a value that `handling` marked: a key, or a network's weight."""
+    for mark in sorted(marks, key=lambda mark: mark == RANDOM_KEY):
+        if mark.endswith(WEIGHTS):
+            raise ModelError(f"The site {mark!r} {_WITHOUT_PRIOR}")
+        if mark == RANDOM_KEY:
+            raise ModelError(
+                "The model's density depends on numpyro.prng_key(), so it is random. Draw that "
+                "quantity with numpyro.sample, or compute it outside and pass it in."
+            )
+
+
 def _objection(name: str, site: Site, run: Run) -> str | None:
+    if site["type"] == "param" and name.endswith(WEIGHTS):
+        return _WITHOUT_PRIOR if site["args"] and jax.tree.leaves(site["value"]) else None
     if site["type"] in ("param", "mutable") and not name.endswith("_centered"):
         return (
             f"is a numpyro.{site['type']}, which has no prior. Give it one with numpyro.sample, "
@@ -113,20 +114,14 @@ def _objection(name: str, site: Site, run: Run) -> str | None:
 def _prior_objection(site: Site, run: Run) -> str | None:
     parts = list(layers(site["fn"]))
     if site["name"] not in run.flat and any(isinstance(x, dist.ImproperUniform) for x in parts):
-        if site["name"].endswith("_unwrapped"):
-            return (
-                "comes from CircularReparam, which repeats the density over the whole line and so "
-                "is improper. Use the circular distribution without a reparameteriser."
-            )
         return (
             "has an improper prior (ImproperUniform), which makes the marginal likelihood "
             f"arbitrary. {IMPROPER_REMEDY}"
         )
-    masks = [part._mask for part in parts if isinstance(part, dist.MaskedDistribution)]
-    if site["fn"].support.is_discrete and any(mask is not True for mask in masks):
+    if site["fn"].support.is_discrete and is_flat(site):
         return (
-            "is discrete and masked, as by obs_mask. Hide missing counts with .mask() on the "
-            "observed site instead, which integrates them out."
+            "is discrete and under .mask(False), so it has no prior. Remove the mask, and hide "
+            "missing data with obs_mask or with a mask on the observed site."
         )
     if site["scale"] is not None and not (
         isinstance(site["scale"], int | float) and site["scale"] == 1
@@ -211,7 +206,7 @@ def _data_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
     if not constraints.is_dependent(support := site["fn"].support):
         inside = _per_entry(support, value) | hidden
         message = (
-            f"its data hold {{value}}{{where}}, which is outside the support of {_family(fn)}. "
+            f"its data hold {{value}}{{where}}, which is outside the support of {family_of(fn)}. "
             "Correct the data, or choose a distribution that allows them."
         )
         yield Check(name, message, inside.shape), value, inside
@@ -225,24 +220,16 @@ def _data_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
 
 
 def _argument_checks(site: Site, fn: Any) -> Iterator[tuple[Check, Any, Any]]:
-    name, constraint_of = site["name"], dict(fn.arg_constraints)
-    if isinstance(fn, Restricted):
-        constraint_of = dict.fromkeys(("low", "high"), constraints.real)
-    arguments = {
-        argument: jnp.asarray(vars(fn)[argument], float)
-        for argument in constraint_of
-        if not isinstance(vars(fn).get(argument), dist.Distribution | None)
-    }
-    for argument, value in arguments.items():
-        constraint = constraint_of[argument]
+    name, arguments = site["name"], arguments_of(fn)
+    for argument, (constraint, value) in arguments.items():
         if argument == "high" and "low" in arguments:
-            valid, rule = (value > arguments["low"]) & (value < np.inf), "finite and above low"
+            valid, rule = (value > arguments["low"][1]) & (value < np.inf), "finite and above low"
         elif constraints.is_dependent(constraint):
             continue
         else:
-            valid, rule = _per_entry(constraint, value), _spoken(constraint)
+            valid, rule = _per_entry(constraint, value), spoken(constraint)
         message = (
-            f"{_family(fn)} is given {argument}={{value}}{{where}}, and it must be {rule}. "
+            f"{family_of(fn)} is given {argument}={{value}}{{where}}, and it must be {rule}. "
             "Correct the input that it comes from."
         )
         is_prior = not site["is_observed"] and not per_entry(constraint).event_dim
@@ -256,9 +243,10 @@ def _argument_checks(site: Site, fn: Any) -> Iterator[tuple[Check, Any, Any]]:
         yield Check(name, message, mass.shape, is_argument=True), mass, mass > 0
 
 
-def _family(fn: Any) -> str:
+def family_of(fn: Any) -> str:
+    """A distribution's name, for a message."""
     if isinstance(fn, Restricted):
-        return f"the truncated {_family(fn.base_dist)}"
+        return f"the truncated {family_of(fn.base_dist)}"
     return type(fn).__name__.removesuffix("Probs").removesuffix("Logits")
 
 
@@ -269,7 +257,18 @@ def _per_entry(constraint: Any, value: Any) -> Any:
     return jnp.broadcast_to(valid, jnp.broadcast_shapes(valid.shape, value.shape))
 
 
-def _spoken(constraint: Any) -> str:
-    words = {"Real": "a finite number", "UnitInterval": "between 0 and 1", "Positive": "positive"}
-    name = type(constraint).__name__.lstrip("_")
+def spoken(constraint: Any) -> str:
+    """What a constraint asks of a value, for a message."""
+    words = {
+        "Real": "a finite number",
+        "UnitInterval": "between 0 and 1",
+        "Positive": "positive",
+        "Nonnegative": "0 or more",
+        "Simplex": "shares that sum to 1",
+        "OrderedVector": "in increasing order",
+        "PositiveDefinite": "positive definite",
+    }
+    name = type(inner := per_entry(constraint)).__name__.lstrip("_")
+    if name == "GreaterThanEq" and isinstance(inner.lower_bound, int | float):
+        return f"{inner.lower_bound:g} or more"
     return words.get(name, f"within the constraint {name}")

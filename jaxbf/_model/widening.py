@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxbf._model.interpreter import bind, interpret, map_bodies
+
 # These read a number's bits, or call code whose types are fixed.
 _OPAQUE = ("bitcast_convert_type", "pure_callback", "io_callback", "ffi_call", "custom_vjp_call")
 
@@ -46,21 +48,11 @@ def _wide(value: Any) -> Any:
 
 
 def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
-    jaxpr = closed.jaxpr
-    values = dict(zip(jaxpr.constvars, map(_wide, closed.consts), strict=True))
-    values |= dict(zip(jaxpr.invars, args, strict=True))
+    def constant_fn(value: Any, aval: Any) -> Any:
+        is_literal = np.isscalar(value) and _is_narrow(getattr(aval, "dtype", None))
+        return np.array(value, float) if is_literal else _wide(value)
 
-    def read(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal):
-            return values[atom]
-        return (
-            np.array(atom.val, float) if _is_narrow(getattr(atom.aval, "dtype", None)) else atom.val
-        )
-
-    for equation in jaxpr.eqns:
-        results = _apply(equation, [read(atom) for atom in equation.invars])
-        values |= dict(zip(equation.outvars, map(_wide, results), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    return interpret(closed, args, lambda *step: list(map(_wide, _apply(*step))), constant_fn)
 
 
 def _apply(equation: Any, operands: list[Any]) -> list[Any]:
@@ -78,14 +70,8 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
             names = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
             scatter = getattr(jax.lax, primitive.name.replace("-", "_"))
             return [scatter(*operands, **{name: params[name] for name in names})]
-        params = {name: _widen_parameter(value) for name, value in params.items()}
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return list(results) if primitive.multiple_results else [results]
-
-
-def _widen_parameter(value: Any) -> Any:
-    if isinstance(value, core.ClosedJaxpr):
-        return widen(value)
-    if isinstance(value, tuple) and any(isinstance(item, core.ClosedJaxpr) for item in value):
-        return getattr(value, "_make", tuple)(map(_widen_parameter, value))
-    return np.dtype(float) if _is_narrow(value) else value
+        params = {
+            name: np.dtype(float) if _is_narrow(value) else value
+            for name, value in map_bodies(params, widen).items()
+        }
+    return bind(equation, operands, params)

@@ -1,7 +1,8 @@
 """A grid as users give it, laid out as a table with a row for each cell."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,9 @@ class Grid(NamedTuple):
             raise ModelError(
                 f"The grid key {DATASET!r} is the axis of the data sets. Rename that input."
             )
-        return _within_limit(Grid({DATASET: np.arange(count)} | self.values, self.is_table))
+        crossed = Grid({DATASET: np.arange(count)} | self.values, self.is_table)
+        _require_room(math.prod(crossed.shape))
+        return crossed
 
     def describe(self, row: int) -> str:
         """The values in one cell, for a message."""
@@ -64,26 +67,40 @@ def read_grid(grid: Any) -> Grid:
     if is_table:
         # In first place, an input of this name would be taken for an axis of data sets.
         keys.sort(key=lambda key: key == DATASET)
-    return _within_limit(Grid({key: _read_values(key, grid[key]) for key in keys}, is_table))
+    axes = {key: _as_sequence(key, grid[key]) for key in keys}
+    # A range or a broadcast array takes no memory until it is read.
+    lengths = [_length(items) for items in axes.values()]
+    _require_room(lengths[0] if is_table else math.prod(max(x, 1) for x in lengths))
+    return Grid({key: _read_values(key, items) for key, items in axes.items()}, is_table)
 
 
-def _within_limit(result: Grid) -> Grid:
-    if math.prod(result.shape) > MAX_CELLS:
+def _require_room(num_cells: int) -> None:
+    if num_cells > MAX_CELLS:
         raise ModelError(
-            f"The grid has {math.prod(result.shape):,} cells, and the limit is {MAX_CELLS:,}. Use "
-            "fewer values, or several calls."
+            f"The grid has {num_cells:,} cells or more, and the limit is {MAX_CELLS:,}. Use fewer "
+            "values, or several calls."
         )
-    return result
 
 
-def _read_values(key: str, given: Any) -> np.ndarray:
+def _length(items: Any) -> int:
+    if isinstance(items, range) and items:
+        # Beyond 2**63, len() overflows.
+        return (items[-1] - items[0]) // items.step + 1
+    return len(items)
+
+
+def _as_sequence(key: str, given: Any) -> Any:
     if key in RESERVED:
         raise ModelError(f"The grid key {key!r} is also a column of the result. Rename that input.")
     if isinstance(given, set | frozenset | Mapping):
         raise ModelError(f"The values of the grid key {key!r} have no order. Give them as a list.")
-    single = isinstance(given, str) or not np.iterable(given)
-    items = [given] if single else given if hasattr(given, "__array__") else list(given)
-    values = tidy(items)
+    if isinstance(given, str) or not np.iterable(given):
+        return [given]
+    return given if isinstance(given, Sized) else list(itertools.islice(given, MAX_CELLS + 1))
+
+
+def _read_values(key: str, items: Any) -> np.ndarray:
+    values = tidy(items if hasattr(items, "__array__") else list(items))
     if not len(values):
         raise ModelError(f"The grid key {key!r} has no values. Give it at least one.")
     if not is_number(values):

@@ -176,8 +176,8 @@ def _study(
 
     models, columns = [], dict[str, np.ndarray]()
     for model, name, wanted in zip(fitted, names, own, strict=True):
-        models.append(model.observing(wanted).named(name))
         stacks = simulating.align(data, wanted, names, 1)
+        models.append(model.observing(wanted).suited_to(stacks).named(name))
         columns |= {model.data_input(site): stack for site, stack in stacks.items()}
     grid = Grid({}, False).with_datasets(len(chosen))
     found = sweep.run(job, models, grid, columns, share_draws=False, simulated=True)

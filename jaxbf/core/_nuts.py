@@ -2,13 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import blackjax
 import jax
 import jax.numpy as jnp
-from blackjax.adaptation.step_size import dual_averaging_adaptation
-from blackjax.mcmc.hmc import HMCState
-from blackjax.mcmc.metrics import default_metric
 
+from jaxbf.core._blackjax import blackjax
 from jaxbf.core._gaussian import Gaussian
 from jaxbf.core._namespace import Array, LogDensityFn
 
@@ -68,13 +65,13 @@ class Transition(NamedTuple):
 def nuts_transition(
     key: Array,
     log_density_fn: LogDensityFn,
-    state: HMCState,
+    state: Any,
     step_size: Array,
     max_length: Array,
     max_tree_depth: int,
-) -> tuple[HMCState, Transition]:
-    """One NUTS transition under the unit metric."""
-    euclidean = default_metric(jnp.ones_like(state.position))
+) -> tuple[Any, Transition]:
+    """One NUTS transition of BlackJAX's ``HMCState``, under the unit metric."""
+    euclidean = blackjax().mcmc.metrics.default_metric(jnp.ones_like(state.position))
 
     def should_stop(left: Array, right: Array, total: Array, *_: Any) -> Array:
         too_long = jnp.mean(total**2) > max_length**2
@@ -86,7 +83,7 @@ def nuts_transition(
         return log_density + jnp.where(log_density == jnp.inf, jnp.nan, 0)
 
     metric = euclidean._replace(check_turning=should_stop)
-    kernel = blackjax.nuts.build_kernel()
+    kernel = blackjax().nuts.build_kernel()
     state, info = kernel(key, state, guarded_fn, step_size, metric, max_tree_depth)
     # A step into a region of zero density is a plain rejection, which biases nothing.
     left, right = (
@@ -113,7 +110,8 @@ def advance_chain(
     The covariance of ``metric`` is the inverse mass matrix. The draws have ``capacity`` rows,
     of which the first ``tuning.num_draws`` are meaningful.
     """
-    start_tuner, update_tuner, final_step_size = dual_averaging_adaptation(
+    tuning_of_steps = blackjax().adaptation.step_size.dual_averaging_adaptation
+    start_tuner, update_tuner, final_step_size = tuning_of_steps(
         tuning.target_accept_prob, gamma=0.1
     )
 
@@ -135,7 +133,9 @@ def advance_chain(
         return state, update_tuner(tuner, info.acceptance), draws
 
     whitened_gradient = metric.rotate(chain.gradient * metric.scale, 1)
-    state = HMCState(jnp.zeros_like(chain.position), chain.log_density, whitened_gradient)
+    state = blackjax().mcmc.hmc.HMCState(
+        jnp.zeros_like(chain.position), chain.log_density, whitened_gradient
+    )
     log_step_size = jnp.log(chain.step_size)
     tuner = start_tuner(chain.step_size)._replace(mu=log_step_size, log_step_size_avg=log_step_size)
     empty = jax.tree.map(

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from blackjax.mcmc.hmc import HMCState
 from jax.extend.core import jaxpr_as_fun
 
+from jaxbf.core._blackjax import blackjax
 from jaxbf.core._namespace import Array, LogDensityFn, namespace
 from jaxbf.core._nuts import Tuning, nuts_transition
 from jaxbf.core._variance import variance_of_sum
@@ -125,7 +125,7 @@ def sweep_ladder(
             return log_base_fn(point) + temperature * heat
 
         origin = jnp.zeros_like(start)
-        state = HMCState(origin, *jax.value_and_grad(tempered_fn)(origin))
+        state = blackjax().mcmc.hmc.HMCState(origin, *jax.value_and_grad(tempered_fn)(origin))
         state, info = nuts_transition(
             rung_key, tempered_fn, state, step_size, tuning.max_length, max_tree_depth
         )

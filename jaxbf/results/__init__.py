@@ -6,10 +6,10 @@ from jaxbf.results._estimates import (
     Estimate,
     MarginalLikelihood,
     NormalEffect,
-    Observations,
     Ordinates,
     SavageDickey,
 )
+from jaxbf.results._fingerprint import Fingerprint, Observations
 from jaxbf.results._posterior import Posterior
 from jaxbf.results._result import Result
 from jaxbf.results._sensitivity import NormalEffects, Sensitivity
@@ -21,6 +21,7 @@ __all__ = [
     "Comparison",
     "DesignAnalysis",
     "Estimate",
+    "Fingerprint",
     "MarginalLikelihood",
     "NormalEffect",
     "NormalEffects",

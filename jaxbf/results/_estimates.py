@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbf.results._display import Report, exponential, with_error
 from jaxbf.results._files import storable
+from jaxbf.results._fingerprint import Fingerprint
 from jaxbf.results._result import Result
 from jaxbf.results._sentence import name_all_priors, name_method, name_software
 
@@ -16,16 +17,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _JEFFREYS = ((100, "decisive"), (32, "very strong"), (10, "strong"), (3, "substantial"))
-
-
-@storable
-class Observations(NamedTuple):
-    """The data behind a likelihood: sorted values, sorted binomial trials, and factors' names."""
-
-    values: np.ndarray
-    trials: np.ndarray
-    factors: tuple[str, ...]
-    dropped_rows: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -107,11 +98,20 @@ class Estimate(Result):
 @storable
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class MarginalLikelihood(Estimate):
-    """The log marginal likelihood ``log_ml`` of the model called ``name``."""
+    """The log marginal likelihood ``log_ml`` of the model called ``name``.
+
+    Attributes
+    ----------
+    observations
+        A hash of the data, by which a Bayes factor against other data is refused.
+    priors_from_data
+        For a formula, the parameters whose default prior was computed from the response.
+    """
 
     log_ml: float
     name: str
-    observations: Observations
+    observations: Fingerprint
+    priors_from_data: tuple[str, ...] | None = None
 
     def _subject(self) -> str:
         return f"The marginal likelihood of {self.name} was"

@@ -3,12 +3,16 @@
 docs/files.md describes the format. Nothing is pickled, and loading runs no code from the file.
 """
 
+import contextlib
 import dataclasses
+import errno
+import hashlib
 import io
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,12 +23,14 @@ from jaxbf._model.wording import brief
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SEAL = b"\njaxbf sha256 "
+_SEAL_LENGTH = len(_SEAL) + 64
 _GROUP = "jaxbf"
 _MAX_INLINE = 64
 
 Kind = TypeVar("Kind", bound=type)
-_kinds: dict[str, type] = {}
+_kinds: dict[str, Callable[..., Any]] = {}
 
 
 class UnreadableFileError(ValueError):
@@ -35,6 +41,11 @@ def storable(kind: Kind) -> Kind:
     """Let files hold this data class or named tuple."""
     _kinds[kind.__name__] = kind
     return kind
+
+
+def migration(kind: str, read_fn: Callable[..., Any]) -> None:
+    """Have a record that only earlier formats hold read by a function of its fields."""
+    _kinds[kind] = read_fn
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -113,26 +124,37 @@ def to_bytes(value: Any, view: "xr.Dataset | None" = None) -> bytes:
     )
     buffer: Any = io.BytesIO()
     view.assign_attrs(jaxbf_format=FORMAT_VERSION).to_netcdf(buffer, engine="h5netcdf")
-    checked = {name: {"fletcher32": True, "_FillValue": None} for name in arrays}
-    exact.to_netcdf(buffer, "a", group=_GROUP, engine="h5netcdf", encoding=checked)
-    return buffer.getvalue()
+    unfilled = {name: {"_FillValue": None} for name in arrays}
+    exact.to_netcdf(buffer, "a", group=_GROUP, engine="h5netcdf", encoding=unfilled)
+    return buffer.getvalue() + _seal(buffer.getvalue())
+
+
+def _seal(body: bytes) -> bytes:
+    """The checksum that ends a file. HDF5 records its own length, and ignores what follows."""
+    return _SEAL + hashlib.sha256(body).hexdigest().encode()
 
 
 def from_bytes(content: bytes, name: object) -> Any:
     """What `to_bytes` was given. ``name`` says where the content is from."""
     import xarray as xr
 
+    body, end = content[:-_SEAL_LENGTH], content[-_SEAL_LENGTH:]
     try:
+        if end.startswith(_SEAL) and end != _seal(body):
+            raise ValueError("its checksum does not match")
         with xr.open_dataset(io.BytesIO(content), engine="h5netcdf", decode_cf=False) as view:
             version = int(view.attrs["jaxbf_format"])
         if version <= FORMAT_VERSION:
+            if version > 1 and not end.startswith(_SEAL):
+                raise ValueError("its checksum is missing")
             exact = xr.load_dataset(
                 io.BytesIO(content), engine="h5netcdf", group=_GROUP, decode_cf=False
             )
             return _decode(json.loads(exact.attrs["tree"]), exact)
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
         raise UnreadableFileError(
-            f"{name} is damaged, or was not saved by jaxbf ({error}). Use a copy, or save it again."
+            f"{name} is damaged or altered, or was not saved by jaxbf ({error}). Use a copy, or "
+            "save it again."
         ) from error
     raise ValueError(
         f"{name} has format {version}, and this jaxbf reads up to {FORMAT_VERSION}. Upgrade jaxbf."
@@ -140,19 +162,38 @@ def from_bytes(content: bytes, name: object) -> Any:
 
 
 def write(path: str | os.PathLike, content: bytes) -> None:
-    """Write a file whole or not at all."""
-    path = Path(path)
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    """Write a file whole or not at all. One that is replaced keeps who may read it."""
+    # A link stays a link, to the file whose permissions were chosen.
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with open(draft, "xb") as file:
+        mode = 0o600 if (is_replaced := target.exists()) else 0o666
+        if is_replaced and not target.is_file():
+            raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a regular file")
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if is_replaced:
+                _copy_access(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(draft, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_access(source: Path, draft: Path) -> None:
+    """Give a draft the owner, group, mode and access list of the file that it replaces."""
+    old = source.stat()
+    if hasattr(os, "chown"):
+        # Only root may give a file away, and others only to a group of their own.
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(draft, owner, group)
+    shutil.copystat(source, draft)
+    if draft.stat().st_gid != old.st_gid:
+        draft.chmod(old.st_mode & 0o707)
 
 
 def read(path: str | os.PathLike) -> Any:

@@ -1,5 +1,7 @@
 """What every result has: a verdict, its provenance, and a way to be saved."""
 
+import functools
+import importlib.metadata
 import os
 import sys
 from collections.abc import Mapping
@@ -15,8 +17,15 @@ if TYPE_CHECKING:
 _PACKAGES = "jaxbf", "jax", "numpyro", "blackjax", "numpy"
 
 
+@functools.cache
+def _version(name: str) -> str:
+    return (
+        sys.modules[name].__version__ if name in sys.modules else importlib.metadata.version(name)
+    )
+
+
 def _versions() -> dict[str, str]:
-    return {name: sys.modules[name].__version__ for name in _PACKAGES}
+    return {name: _version(name) for name in _PACKAGES}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -52,6 +61,9 @@ class Result(Printable):
         raise NotImplementedError
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write the result as netCDF, for `jaxbf.load` or xarray. A file there is replaced."""
+        """Write the result as netCDF, for `jaxbf.load` or xarray.
+
+        A file that is there is replaced, and keeps its permissions.
+        """
         view = self.to_xarray().assign_attrs(problems=" ".join(self.problems))
         write(path, to_bytes(self, view))

@@ -9,8 +9,9 @@ import numpy as np
 from jaxbf._model.cells import DATASET
 from jaxbf._model.wording import brief
 from jaxbf.results._display import Report, decimals, exponential
-from jaxbf.results._estimates import Estimate, Observations, exp
+from jaxbf.results._estimates import Estimate, exp
 from jaxbf.results._files import storable
+from jaxbf.results._fingerprint import Fingerprint
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,7 +42,7 @@ class Sensitivity(Estimate):
     cell_problems
         Each cell's problems as one string, which is empty where it is reliable.
     observations
-        The data, for a closed form that may yet be divided by another.
+        A hash of the data, for a closed form that may yet be divided by another.
     """
 
     grid: Mapping[str, np.ndarray]
@@ -51,7 +52,7 @@ class Sensitivity(Estimate):
     cell_problems: np.ndarray
     numerator: str
     denominator: str | None
-    observations: Observations | None = None
+    observations: Fingerprint | None = None
 
     @property
     def reliable(self) -> np.ndarray:
