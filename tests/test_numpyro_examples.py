@@ -486,7 +486,7 @@ REFUSALS = {
     "hmm_enum/no_prior": "'moves'.*(masked|improper|no density)",
     "hmcecs/subsampled": "'rows' subsamples",
     "stein_bnn/subsampled": "'rows' subsamples",
-    "vae": r"'decoder\$params' is a numpyro.param, which has no prior",
+    "vae": r"'decoder\$params' holds weights of a network that have no prior",
     "cvae": "'encoder' is a numpyro.param, which has no prior",
     "prodlda": "'words' is a numpyro.param, which has no prior|prng_key.*random",
     "stein_dmm": "'transition' is a numpyro.param, which has no prior",

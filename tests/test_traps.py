@@ -334,7 +334,7 @@ def test_a_bound_that_is_an_input_or_a_parameter():
         numpyro.sample("inner", dist.TruncatedNormal(high=outer).expand([2]).to_event(1))
         normal_mean()
 
-    fit = bf.fit(bf.Model(model).with_inputs(top=5), seed=1)
+    fit = bf.fit(bf.Model(model).with_inputs(top=5), sampler=bf.NUTS(num_samples=8000), seed=1)
     assert fit.draws["outer"].mean() == pytest.approx(2.5, abs=0.1)
     assert np.all(fit.draws["inner"] < fit.draws["outer"][..., None])
     crossed = dict(fit.draws) | {"inner": fit.draws["inner"][::-1]}

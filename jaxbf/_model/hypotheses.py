@@ -39,7 +39,11 @@ def read_interval(name: str, interval: Any) -> tuple[Any, Any]:
 
 def require_sites(run: Run, sites: Mapping[str, Site]) -> None:
     """Refuse to fix or restrict a site that is not there, or whose value is not ours to set."""
-    latent = [n for n, site in sites.items() if is_latent(site) and (site["free"] or site["held"])]
+    latent = [
+        n
+        for n, site in sites.items()
+        if is_latent(site) and (site["free"] or site["held"] or n in run.dropped)
+    ]
     constants = [n for n, site in sites.items() if site["type"] == "param" and site["held"]]
     for verb, names in (("fixed", run.fixed), ("restricted", run.restricted)):
         for name in names:
