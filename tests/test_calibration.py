@@ -7,7 +7,13 @@ from scipy import stats
 from benchmarks import calibration, gallery
 
 
-@pytest.mark.parametrize("method", calibration.METHODS)
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * ("path" in name))
+        for name in calibration.METHODS
+    ],
+)
 def test_error_bars_are_honest(method):
     runs = pd.concat(calibration.study(name, method, range(20)) for name in ("bioassay", "cauchy"))
     assert not (runs.flagged | runs.wrong).any()

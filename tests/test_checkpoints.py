@@ -148,6 +148,7 @@ def test_a_second_process_that_starts_first(tmp_path, monkeypatch):
     assert resuming.is_identical(sweep(tmp_path / "shared"), other)
 
 
+@pytest.mark.slow
 def test_sigkill(tmp_path, monkeypatch):
     monkeypatch.undo()
     process = resuming.start("own chains", str(tmp_path))

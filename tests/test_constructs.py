@@ -9,7 +9,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from flax import nnx
 from numpyro import handlers, sample
 from numpyro.contrib import module
 from numpyro.contrib.control_flow import cond, scan
@@ -100,6 +99,12 @@ def test_data_inside_scan_are_data():
         bf.bayes_factor(bf.Model(model, Y), bf.Model(model, Y + 1))
 
 
+def nnx_network(prior):
+    # Flax's newest release does not always import beside JAX's newest.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return module.random_nnx_module("net", nnx.Linear(1, 1, rngs=nnx.Rngs(0)), prior)
+
+
 NETWORKS = {
     "equinox": lambda prior: jax.vmap(
         module.random_eqx_module("net", eqx.nn.Linear(1, 1, key=jax.random.key(0)), prior)
@@ -107,7 +112,7 @@ NETWORKS = {
     "linen": lambda prior: module.random_flax_module(
         "net", flax.linen.Dense(1), prior, input_shape=(1,)
     ),
-    "nnx": lambda prior: module.random_nnx_module("net", nnx.Linear(1, 1, rngs=nnx.Rngs(0)), prior),
+    "nnx": nnx_network,
 }
 
 

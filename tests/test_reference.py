@@ -16,7 +16,14 @@ both_ways = pytest.mark.parametrize("share_draws", [True, False])
     ("name", "pair_fn", "known", "null_log_ml", "reference_error"),
     [
         ("gg05_rc", models.reading_pair, models.READING_LOG_BF, models.READING_NULL, 0.002),
-        ("n400", models.n400_pair, models.N400_LOG_BF, models.N400_NULL, 0.01),
+        pytest.param(
+            "n400",
+            models.n400_pair,
+            models.N400_LOG_BF,
+            models.N400_NULL,
+            0.01,
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["reading times", "N400"],
 )

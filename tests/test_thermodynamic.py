@@ -30,7 +30,7 @@ def awkward():
     )
 
 
-@pytest.mark.parametrize("path", ["reference", "prior"])
+@pytest.mark.parametrize("path", ["reference", pytest.param("prior", marks=pytest.mark.slow)])
 def test_half_normal_cauchy_and_vague_priors(path):
     mean, sd = np.linspace(-6, 8, 1401)[:, None], np.linspace(0.05, 7, 1401)
     joint = (
@@ -54,6 +54,7 @@ def test_half_normal_cauchy_and_vague_priors(path):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_reading_times_by_every_route(public_data):
     full, null = models.reading_pair(public_data("gg05_rc"))
     agrees(
@@ -97,7 +98,9 @@ def test_as_the_method_of_a_grid(share_draws, chain_method):
         (bf.Model(models.funnel), models.FUNNEL_LOG_ML, 1e-4),
         (bf.Model(models.egg_box), models.EGG_BOX_LOG_ML, 1e-3),
         (bf.Model(models.shells, 2), models.SHELLS_LOG_ML[2], 1e-3),
-        (bf.Model(models.shells, 10), models.SHELLS_LOG_ML[10], 5e-3),
+        pytest.param(
+            bf.Model(models.shells, 10), models.SHELLS_LOG_ML[10], 5e-3, marks=pytest.mark.slow
+        ),
         (bf.Model(models.mixture), models.mixture_log_ml(), 1e-9),
         (
             bf.Model.from_log_density(

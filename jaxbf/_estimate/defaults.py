@@ -35,5 +35,5 @@ def require_stated_priors(models: Sequence[Priors]) -> None:
                     f"The comparison of {own.name} with {other.name} tests {site!r}, whose default "
                     f"prior, {own.texts[site].partition(' (default)')[0]}, was computed from these "
                     "same data. State a prior that does not depend on them, with a scale that "
-                    f'suits the effect: priors={{"{site}": "normal(0, 1)"}}.'
+                    f'suits the effect: priors={{"{site}": "normal(mean, sd)"}}.'
                 )
