@@ -37,6 +37,26 @@ def test_bridge_under_jit_and_vmap_in_float32(correlation, warp):
     assert 0.8 < scores.std() < 1.25
 
 
+@pytest.mark.parametrize(
+    ("estimator", "is_wide"),
+    [
+        ("importance_sampling", False),
+        ("importance_sampling", True),
+        ("thermodynamic_integration", False),
+    ],
+)
+def test_whole_estimators_under_jit_and_vmap(estimator, is_wide):
+    draws = log_gamma_chains(np.random.default_rng(0), (60, 2, 200, 3), 0)
+    given = 3 * draws[:, 0, 0] if estimator == "importance_sampling" else draws
+    estimate = jax.vmap(lambda key, x: getattr(core, estimator)(key, log_gamma_density, x))
+    with jax.enable_x64(is_wide):
+        result = jax.jit(estimate)(jax.random.split(jax.random.key(0), 60), given)
+    scores = (np.asarray(result.log_ml) - 40) / np.asarray(result.mcse)
+    assert np.max(np.asarray(result.mcse)) < 0.02
+    assert abs(scores.mean()) < 0.55
+    assert 0.7 < scores.std() < 1.3
+
+
 def test_bridge_never_hides_nan():
     draws = log_gamma_chains(np.random.default_rng(0), (2, 200, 1), 0)
     holed = lambda x: log_gamma_density(x) + jnp.where(x[0] > 1.5, jnp.nan, 0)  # noqa: E731

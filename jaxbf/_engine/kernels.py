@@ -81,6 +81,30 @@ def inspect(
     )
 
 
+def screen(
+    density: Density,
+    args: Sequence[Any],
+    position: Any,
+    *values: Any,
+    columns: tuple[int, ...],
+    batch_size: int,
+) -> Any:
+    """Whether each cell passes the checks on its values. What no cell changes is computed once.
+
+    ``values`` has a row for each cell, for each of the arguments at ``columns``.
+    """
+    late = [at + 1 for at in columns]
+    early_fn, late_fn = density.graph.stages(["valid"], late)
+    if density.graph.lapack_ndim(["valid"], after=late):
+        late_fn = batchable(density, late_fn)
+    shared = early_fn(position, *args)
+
+    def passes(cell: Sequence[Any]) -> Any:
+        return jnp.all(jnp.array([jnp.all(flags) for flags in late_fn(*shared, *cell)]))
+
+    return jax.lax.map(passes, values, batch_size=batch_size)
+
+
 def climb(density: Density, args: Sequence[Any], start: Any, max_steps: Any, tolerance: Any) -> Any:
     """`core.climb`."""
     return core.climb(density.log_joint(args), start, max_steps, tolerance)
@@ -109,18 +133,7 @@ def temper(
     if base is None:
         log_base, integrand = (density.function(args, name) for name in JOINT)
     else:
-        log_joint = density.log_joint(args)
-
-        def log_base(noise: Any) -> Any:
-            # Further out, rounding in the sum of base and integrand swallows the target, and a
-            # diverging trajectory would find a density that is not there.
-            squares = jnp.sum(noise**2)
-            return jnp.where(squares < 1e10, -0.5 * squares, -jnp.inf)
-
-        def integrand(noise: Any) -> Any:
-            position, log_reference = base.place(noise)
-            return log_joint(position) - log_reference
-
+        log_base, integrand = core.reference_path(density.log_joint(args), base)
     return core.sweep_ladder(
         _key(key), log_base, integrand, ladder, tuning, capacity=SEGMENT, **options
     )

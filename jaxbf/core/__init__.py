@@ -13,6 +13,7 @@ from jaxbf.core._bridge import (
     solve_bridge,
 )
 from jaxbf.core._climb import Summit, climb
+from jaxbf.core._estimators import importance_sampling, thermodynamic_integration
 from jaxbf.core._gaussian import Gaussian, fit_gaussian
 from jaxbf.core._importance import (
     Cover,
@@ -31,7 +32,14 @@ from jaxbf.core._pooling import (
     reweight,
     sum_segments,
 )
-from jaxbf.core._tempering import Ladder, PathEstimate, Sweeps, integrate_path, sweep_ladder
+from jaxbf.core._tempering import (
+    Ladder,
+    PathEstimate,
+    Sweeps,
+    integrate_path,
+    reference_path,
+    sweep_ladder,
+)
 from jaxbf.core._variance import (
     bounded_scores,
     jackknife_variance,
@@ -64,15 +72,18 @@ __all__ = [
     "defensive_cover",
     "fit_gaussian",
     "fit_proposal",
+    "importance_sampling",
     "integrate_path",
     "jackknife_variance",
     "mixture_log_density",
     "patch_cover",
     "reconcile_anchors",
+    "reference_path",
     "reweight",
     "segment_convergence",
     "solve_bridge",
     "sum_segments",
     "sweep_ladder",
+    "thermodynamic_integration",
     "variance_of_sum",
 ]

@@ -40,7 +40,8 @@ def skew_marginals(normal: Proposal, log_densities: Array) -> Proposal:
     """Give a `normal_proposal` the marginals that (dim, step) `profile_lines` suggest."""
     xp = namespace(log_densities)
     columns = []
-    for profile in xp.nan_to_num(log_densities, nan=-1e300, posinf=-1e300, neginf=-1e300):
+    floor = -min(1e300, float(xp.finfo(log_densities.dtype).max) / 8)
+    for profile in xp.nan_to_num(log_densities, nan=floor, posinf=floor, neginf=floor):
         # The signed root is linear for a normal density, and nearly so for most others.
         roots = xp.sqrt(2 * (xp.max(profile) - profile)) * xp.sign(_PROFILE)
         masses = xp.exp(-(xp.interp(_FINE, _PROFILE, roots) ** 2) / 2) * np.gradient(_FINE)

@@ -13,9 +13,13 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jaxbf.core._blackjax import blackjax
+from jaxbf.core._bridge import Proposal
 from jaxbf.core._namespace import Array, LogDensityFn, namespace
 from jaxbf.core._nuts import Tuning, nuts_transition
 from jaxbf.core._variance import variance_of_sum
+
+# A squared distance from a reference's centre, by the bytes in a float.
+_FARTHEST = {4: 1e5, 8: 1e10}
 
 
 class Ladder(NamedTuple):
@@ -92,6 +96,24 @@ class PathEstimate(NamedTuple):
     mean: Array
     sd: Array
     influence: Array
+
+
+def reference_path(
+    log_density_fn: LogDensityFn, reference: Proposal
+) -> tuple[LogDensityFn, LogDensityFn]:
+    """The log base and the integrand of a path, in the reference's standard normal coordinates."""
+
+    def log_base_fn(noise: Array) -> Array:
+        # Further out, rounding in the sum of base and integrand swallows the target, and a
+        # diverging trajectory would find a density that is not there.
+        squares = jnp.sum(noise**2)
+        return jnp.where(squares < _FARTHEST[noise.dtype.itemsize], -0.5 * squares, -jnp.inf)
+
+    def integrand_fn(noise: Array) -> Array:
+        position, log_reference = reference.place(noise)
+        return log_density_fn(position) - log_reference
+
+    return log_base_fn, integrand_fn
 
 
 def sweep_ladder(
