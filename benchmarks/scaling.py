@@ -2,7 +2,8 @@
 
     python -m benchmarks.scaling
 
-Each line is a new process. Its time is that of a second call, so it leaves out compilation.
+Each line is a new process. Its time is that of a second call, so it leaves out compilation. The
+lines marked cold have a million cells, and are of a first call.
 """
 
 import time
@@ -13,7 +14,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 import jaxbf as bf
-from benchmarks import processes
+from benchmarks import models, processes
 
 JOBS = {
     "100 x 100 cells": {"shape": [100, 100]},
@@ -54,13 +55,50 @@ def run(shape, rows=10, draws=None, share_draws=True):
     yield {"warm": seconds, "accuracy": [np.abs(errors).max(), scores.max(), flagged]}
 
 
+def timed(sweep_fn, rows, truth, reference_error=0.0):
+    start = time.perf_counter()
+    result = sweep_fn()
+    seconds = time.perf_counter() - start
+    errors = (result.log_ml if result.log_bf is None else result.log_bf)[rows] - truth
+    scores = np.abs(errors) / np.hypot(result.mcse[rows], reference_error)
+    accuracy = [np.abs(errors).max(), scores.max(), int((~result.reliable).sum())]
+    yield {"warm": seconds, "accuracy": accuracy}
+
+
+def beta_priors():
+    sizes = np.linspace(0.5, 100, 1000)
+    model, truth = (
+        bf.Model(models.coin, 37, 52),
+        stats.betabinom.logpmf(37, 52, sizes[:, None], sizes),
+    )
+    return timed(lambda: bf.sensitivity(model, grid={"a": sizes, "b": sizes}, seed=1), ..., truth)
+
+
+def reading_times():
+    """Checked where the prior of the group effects is that of the known answers."""
+    known, pair = models.READING_LOG_BF, models.reading_pair(models.read_data("gg05_rc"))
+    grid = {
+        "effect_sd": np.union1d(np.geomspace(0.0051, 4.9, 990), list(known)),
+        "group_sd": np.union1d(np.geomspace(0.1, 1, 999), [0.2]),
+    }
+    rows = np.searchsorted(grid["effect_sd"], list(known)), np.searchsorted(grid["group_sd"], 0.2)
+    return timed(
+        lambda: bf.sensitivity(*pair, grid=grid, seed=1), rows, list(known.values()), 0.002
+    )
+
+
+SURFACES = {"Beta priors, cold": beta_priors}
+if models.read_data("gg05_rc") is not None:
+    SURFACES["Reading times, cold"] = reading_times
+
+
 def work(name):
-    return run(**JOBS[name])
+    return SURFACES[name]() if name in SURFACES else run(**JOBS[name])
 
 
 def main():
     print(f"{'':<24} seconds  peak GiB  worst error  in errors  flagged")
-    for name in JOBS:
+    for name in [*JOBS, *SURFACES]:
         (found,) = processes.measure(__spec__.name, "work", name)
         row = name, found["warm"], found["peak"], *found["accuracy"]
         print("{:<24}{:>8.1f}{:>10.2f}{:>13.4f}{:>11.1f}{:>9}".format(*row), flush=True)

@@ -161,20 +161,28 @@ def test_sigkill(tmp_path, monkeypatch):
     assert resuming.is_identical(resumed, resuming.sweep("own chains", seed=1))
 
 
-def test_running_out_of_memory_halves_the_chunk(monkeypatch):
+# After a program's first call, JAX raises the second kind.
+@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
+def test_running_out_of_memory_halves_the_chunk(monkeypatch, error):
     call, widths = Engine._call, set()
 
     def cramped(engine, program, kernel, *args):
         if kernel.fn.__name__ == "advance":
             widths.add(kernel.width)
             if kernel.width > 8:
-                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+                raise error("RESOURCE_EXHAUSTED: Out of memory")
         return call(engine, program, kernel, *args)
 
     monkeypatch.setattr(Engine, "_call", cramped)
     result = sweep(None, method=bf.Bridge(), sampler=bf.NUTS(chain_method="vectorized"), seed=1)
     assert widths == {16, 8}
     agrees(result, [normal_mean_log_ml(scale=scale) for scale in SCALES])
+
+
+def test_a_backend_that_does_not_report_memory(monkeypatch):
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", lambda _: None)
+    result = bf.marginal_likelihood(bf.Model(lambda: normal_mean(Y[:7])).fix(mean=0))
+    assert result.log_ml == pytest.approx(normal_mean_log_ml(Y[:7], scale=0))
 
 
 def test_a_program_that_would_not_fit_is_never_run(monkeypatch):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import numpyro
@@ -85,6 +88,27 @@ def test_new_values_compile_nothing(compilations, method):
     assert (
         abs(again.log_ml[350] - normal_mean_log_ml(Y + 1, 0.125, scales[350])) < 4 * again.mcse[350]
     )
+
+
+CACHED = """
+import sys, jax
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+import jaxbf as bf
+from tests.oracles import normal_mean
+bf.sensitivity(bf.Model(normal_mean), grid={"scale": range(1, 9)}, seed=1)
+print(events.count("cache_hits"), events.count("cache_misses"))
+"""
+
+
+def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
+    command = [sys.executable, "-c", CACHED, tmp_path]
+    first, second = (subprocess.run(command, capture_output=True, check=True) for _ in range(2))
+    hits, misses = map(int, second.stdout.split())
+    assert (hits, misses) == (sum(map(int, first.stdout.split())), 0)
+    assert hits >= 4
 
 
 def test_a_nested_pair_is_traced_once(monkeypatch):

@@ -54,16 +54,16 @@ def prepare_validation(programs: Programs, cells: Cells) -> None:
 def validate(programs: Programs, part: Part, failures: dict[int, str] | None = None) -> np.ndarray:
     """Raise unless every cell passes every check at some parameter value.
 
-    Returns each cell's log joint there, which without parameters is its log marginal likelihood.
+    For a model without parameters, returns each cell's log marginal likelihood.
     Given ``failures``, the reasons go there instead, by cell, unless every cell fails.
     """
     cells, dim = part.cells, part.cells.density.dim
     cells.density.require_gradient()
     part.model.require_finite_integral()
     rng = np.random.default_rng(0)
-    log_joint = np.empty(cells.size)
-    for start in range(0, cells.size, _CELLS_AT_ONCE):
-        pending = np.arange(start, min(start + _CELLS_AT_ONCE, cells.size))
+    log_joint, doubtful = np.empty(cells.size), _doubtful(programs, cells)
+    for start in range(0, len(doubtful), _CELLS_AT_ONCE):
+        pending = doubtful[start : start + _CELLS_AT_ONCE]
         noise, reach = 0.1 * rng.standard_normal(dim), np.array(1.5)
         while len(pending):
             found = inspect_at(programs, cells.take(pending), noise, reach)
@@ -85,6 +85,20 @@ def validate(programs: Programs, part: Part, failures: dict[int, str] | None = N
                     continue
             noise, reach = noises[passed[0]], reaches[passed[0]]
     return log_joint
+
+
+def _doubtful(programs: Programs, cells: Cells) -> np.ndarray:
+    """The cells to check one by one: of very many, those that fail at a point that suits most."""
+    density = cells.density
+    moves_indices = any(
+        at - 1 in cells.varying for at in density.graph.inputs_reaching(["indices"], {})
+    )
+    if cells.size <= _CELLS_AT_ONCE or not density.dim or moves_indices:
+        return np.arange(cells.size)
+    noise = 0.1 * np.random.default_rng(0).standard_normal((1, density.dim))
+    position, _ = place_points(programs, cells.take([cells.size // 2]), noise, np.array([1.5]))
+    # The first cell has its indices checked, which are the same in all.
+    return np.union1d([0], np.flatnonzero(~programs.screen(cells, position[0])))
 
 
 def _explain(cells: Cells, tries: Inspection) -> str:

@@ -98,6 +98,11 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda count: count == 0,
         "The sweep has not come to this cell yet. Make the same call again to resume it.",
     ),
+    "out_of_time": (
+        lambda count: count == 0,
+        "The time ran out before the work and its checks were finished. Raise max_seconds, or "
+        "for a sweep with a checkpoint, make the same call again to resume it.",
+    ),
     "shortfall": (
         lambda ratio: ratio <= 1,
         "The budget of draws was spent before the precision was reached. Raise "
@@ -114,6 +119,9 @@ def judge(diagnostics: Mapping[str, Any], min_ess: int = MIN_ESS) -> tuple[Probl
         for code, (passes, text) in _RULES.items()
         if code in diagnostics and not bars.get(code, passes)(diagnostics[code])
     )
+
+
+OUT_OF_TIME = judge({"out_of_time": 1})
 
 
 def warn_of(problems: Sequence[str]) -> None:

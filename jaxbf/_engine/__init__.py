@@ -1,5 +1,6 @@
 """Every ``jit``: densities and the core's mathematics, as batched programs."""
 
+from jaxbf._engine.clock import OutOfTime
 from jaxbf._engine.devices import read_devices
 from jaxbf._engine.kernels import SEGMENT, Inspection
 from jaxbf._engine.mapping import Engine, open_engine
@@ -10,6 +11,7 @@ __all__ = [
     "SEGMENT",
     "Engine",
     "Inspection",
+    "OutOfTime",
     "Programs",
     "blank_gaussian",
     "bundle",

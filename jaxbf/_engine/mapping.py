@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
+from jaxbf._engine.clock import Clock, OutOfTime
 from jaxbf._engine.devices import batchable, default_device
 from jaxbf._errors import ModelError
 from jaxbf._model import Cells, Density
@@ -75,6 +76,7 @@ class Engine:
     vectorized: bool
     threads: ThreadPoolExecutor
     num_threads: int
+    clock: Clock
     _shrunk: dict[tuple[Kernel, Density], Kernel] = field(default_factory=dict)
 
     @property
@@ -162,8 +164,12 @@ class Engine:
         while True:
             fitted = self._shrunk.get((kernel, cells.density), kernel)
             smaller = fitted.halved()
+            self.clock.check()
             try:
-                program, num_bytes = self.prepare(fitted, cells, lanes).result()
+                compiling = self.prepare(fitted, cells, lanes)
+                if not wait([compiling], self.clock.timeout).done:
+                    raise OutOfTime
+                program, num_bytes = compiling.result()
                 if num_bytes <= self.memory or smaller is None:
                     return self._call(program, fitted, cells, lanes, select)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -201,6 +207,7 @@ class Engine:
                 shared[at] if at in shared else arg[rows] for at, arg in enumerate(cells.args)
             )
             with slots:
+                self.clock.check()
                 outputs = program(args, jax.tree.unflatten(structure, [x[rows] for x in leaves]))
                 for result, output in zip(results, jax.tree.leaves(select(outputs)), strict=True):
                     result[start:stop] = np.asarray(output)[: stop - start] if skip else output
@@ -260,7 +267,9 @@ def _blame_the_model(error: Exception) -> None:
 def _compile(lowered: Any, options: dict[str, Any]) -> tuple[Any, int]:
     """A program, and the bytes that a call of it takes on each device."""
     program = lowered.compile(options)
-    use = program.memory_analysis()
+    if (use := program.memory_analysis()) is None:
+        # Some backends do not say. Running out of memory then shows when the program is called.
+        return program, 0
     return program, use.temp_size_in_bytes + use.argument_size_in_bytes + use.output_size_in_bytes
 
 
@@ -278,9 +287,12 @@ def _blas() -> ThreadpoolController:
 
 
 @contextmanager
-def open_engine(chain_method: str | None = None, devices: Sequence[Any] = ()) -> Iterator[Engine]:
+def open_engine(
+    chain_method: str | None = None, devices: Sequence[Any] = (), max_seconds: float | None = None
+) -> Iterator[Engine]:
     """The scope of one public call: float64, the devices, and a thread for each core."""
     require_own_backend()
+    clock = Clock(max_seconds)
     devices = tuple(devices) or (default_device(),)
     vectorized = chain_method == "vectorized" if chain_method else devices[0].platform != "cpu"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -295,7 +307,8 @@ def open_engine(chain_method: str | None = None, devices: Sequence[Any] = ()) ->
             jax.default_device(devices[0]),
             _blas().limit(limits=1, user_api="blas"),
         ):
-            yield Engine(devices, vectorized, threads, cores or 1)
+            yield Engine(devices, vectorized, threads, cores or 1, clock)
     finally:
         gc.set_threshold(*thresholds)
-        threads.shutdown(cancel_futures=True)
+        # A compilation cannot be stopped, so a late call leaves it to finish in the background.
+        threads.shutdown(wait=not clock.is_late, cancel_futures=True)

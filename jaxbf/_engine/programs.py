@@ -20,7 +20,7 @@ from jaxbf.core._bridge import NUM_PROPOSALS
 
 BUNDLE = 8
 """Segments in one lane of the programs that evaluate draws."""
-_MOST_CHAINS = 8192
+_MOST_CHAINS = _SCREENED_AT_ONCE = 8192
 
 
 def _fit(budget: int, size: int, most: int) -> int:
@@ -76,6 +76,18 @@ class Programs:
         width = _fit(2**23 if self.engine.accelerated else 2**16, _footprint(density), 1024)
         return Kernel(kernels.inspect, (("explain", explain),), max(width, 2), effort=0)
 
+    def screen(self, cells: Cells, position: np.ndarray) -> np.ndarray:
+        """Whether each of very many cells passes its checks at one (dim,) position."""
+        columns = tuple(sorted(cells.varying))
+        largest = cells.density.graph.work(["valid"], after=[at + 1 for at in columns])[1]
+        kernel = Kernel(
+            kernels.screen, (("columns", columns), ("batch_size", self._batch(largest, 1024)))
+        )
+        lanes = [bundle(cells.args[at], _SCREENED_AT_ONCE) for at in columns]
+        shared = replace(cells, varying=frozenset(), args=cells.row(0), size=len(lanes[0]))
+        positions = np.broadcast_to(position, (shared.size, len(position)))
+        return self.engine.run(kernel, shared, (positions, *lanes)).ravel()[: cells.size]
+
     def climb(self, density: Density) -> Kernel:
         width = self._width(_footprint(density) + 16 * density.dim, 512, _MOST_CHAINS)
         return Kernel(
@@ -126,7 +138,8 @@ class Programs:
         the log densities, (cell, segment, draw).
         """
         step = kernels.MAX_RAW_CELLS if raw else self.chunk(len(segments))
-        bundles = bundle(segments), bundle(log_mixture)
+        size = 1 if len(segments) == 1 else BUNDLE
+        bundles = bundle(segments, size), bundle(log_mixture, size)
         select: Callable[[Any], Any] = (lambda out: out[2]) if raw else (lambda out: out[:2])
 
         def tidy(array: np.ndarray) -> np.ndarray:

@@ -164,9 +164,10 @@ def _bridge(
         np.concatenate(bundles),
     )
     cells = sampling.lanes_of(group, counts)
-    results = job.engine.run(
-        job.programs.bridge(cells.density, settings_of(job).warp, job.bundle_size), cells, lanes
-    )
+    kernel = job.programs.bridge(cells.density, settings_of(job).warp, job.bundle_size)
+    # These draws are already counted, so their ratios must follow.
+    with job.clock.enforced(False):
+        results = job.engine.run(kernel, cells, lanes)
     pieces = np.split(results, np.cumsum(counts)[:-1])
     return [
         piece.reshape(-1, *piece.shape[2:])[: len(segments)]

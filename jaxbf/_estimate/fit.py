@@ -11,6 +11,7 @@ import numpy as np
 from jaxbf import core
 from jaxbf._checks import (
     MAX_DIVERGENT,
+    OUT_OF_TIME,
     judge,
     measure_clamping,
     measure_rounding,
@@ -18,7 +19,7 @@ from jaxbf._checks import (
     validate,
     warn_of,
 )
-from jaxbf._engine import Programs, open_engine
+from jaxbf._engine import SEGMENT, OutOfTime, Programs, open_engine
 from jaxbf._errors import ModelError
 from jaxbf._estimate import adoption, starts
 from jaxbf._estimate import chains as sampling
@@ -31,7 +32,7 @@ from jaxbf.results import Posterior
 if TYPE_CHECKING:
     import pandas as pd
 
-_DEFAULT_SAMPLES = 1000
+_DEFAULT_SAMPLES, _FEWEST_SAMPLES = 1000, 4
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -145,7 +146,12 @@ class Fit(Posterior):
 
 
 def fit(
-    model: Model, *, sampler: NUTS | None = None, seed: int | None = None, progress: bool = True
+    model: Model,
+    *,
+    sampler: NUTS | None = None,
+    max_seconds: float | None = None,
+    seed: int | None = None,
+    progress: bool = True,
 ) -> Fit:
     """Sample a model's posterior by NUTS, over many chains from dispersed starts.
 
@@ -153,25 +159,30 @@ def fit(
     ----------
     sampler
         By default 8 chains (32 on an accelerator) of 1,000 draws each.
+    max_seconds
+        Stop after about this long, and return the draws so far, flagged.
     seed
         By default a fresh one, which the result records.
     progress
         Whether long work shows a progress bar, in a terminal or a notebook.
     """
-    with open_job(sampler=sampler, seed=seed, progress=progress) as job:
+    with open_job(sampler=sampler, seed=seed, progress=progress, max_seconds=max_seconds) as job:
         part = trace_for_sampling(job, model)
         while True:
             try:
-                draws = _sample(job, part)
+                draws, is_cut_short = _sample(job, part)
                 break
             except Funnel as funnel:
                 part = trace_for_sampling(job, part.model.non_centring(funnel.sites))
         result = _assemble(job, model, part, draws.position, draws.diverging, job.seed)
+    if is_cut_short:
+        result = replace(result, problems=(OUT_OF_TIME[0].text, *result.problems))
     warn_of(result.problems)
     return result
 
 
-def _sample(job: Job, part: Part) -> core.Draws:
+def _sample(job: Job, part: Part) -> tuple[core.Draws, bool]:
+    """The draws, and whether the time ran out before they were complete."""
     num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
     job.plan(job.num_chains * (job.effort.num_warmup + num_samples))
     # A stream that no estimator uses, so that draws added later are not these over again.
@@ -181,13 +192,22 @@ def _sample(job: Job, part: Part) -> core.Draws:
     if chains.state is None:
         raise ModelError(f"{part.model.name}: {judge({'starts': 0})[0].text}")
     for _ in range(sampling.MAX_REPAIRS + 1):
-        sampling.warm_up(job, [chains])
-        (draws,) = sampling.advance(job, [chains], num_samples, gradients=False)
-        if draws.diverging.mean() <= MAX_DIVERGENT:
+        pieces = []
+        try:
+            with job.clock.enforced():
+                sampling.warm_up(job, [chains])
+                for done in range(0, num_samples, SEGMENT):
+                    count = min(SEGMENT, num_samples - done)
+                    pieces += sampling.advance(job, [chains], count, gradients=False)
+        except OutOfTime:
+            pieces = pieces or sampling.advance(job, [chains], _FEWEST_SAMPLES, gradients=False)
+            return sampling.join_draws(pieces), True
+        draws = sampling.join_draws(pieces)
+        if draws.diverging.mean() <= MAX_DIVERGENT or job.clock.is_late:
             break
         non_centre(part.cells.density)
         chains.take_smaller_steps()
-    return draws
+    return draws, False
 
 
 def trace_for_sampling(job: Job, model: Any) -> Part:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from jaxbf._checks import MIN_ESS
 from jaxbf._engine import BUNDLE, SEGMENT, Engine, Programs, open_engine
+from jaxbf._engine.clock import Clock
 from jaxbf._settings import NUTS, Bridge, Method, Thermodynamic
 
 PILOT_DRAWS = 2048
@@ -67,6 +68,10 @@ class Job:
     @property
     def engine(self) -> Engine:
         return self.programs.engine
+
+    @property
+    def clock(self) -> Clock:
+        return self.engine.clock
 
     @property
     def starts_from_prior(self) -> bool:
@@ -152,6 +157,7 @@ def open_job(
     method: Any = None,
     precision: Any = 0.02,
     devices: Sequence[Any] = (),
+    max_seconds: Any = None,
 ) -> Iterator[Job]:
     """Check the options of a public call, and open its engine."""
     if not isinstance(sampler, NUTS | None):
@@ -165,6 +171,11 @@ def open_job(
             f"precision={precision!r}: give the standard error to reach on the log scale, a "
             "positive number such as 0.02."
         )
+    if max_seconds is not None and not (isinstance(max_seconds, Real) and float(max_seconds) > 0):
+        raise ValueError(
+            f"max_seconds={max_seconds!r}: give a positive number of seconds, or None for no limit."
+        )
+    limit = None if max_seconds is None else float(max_seconds)
     seed = read_seed(seed)
     seed = fresh_seed() if seed is None else seed
     sampler = sampler or NUTS()
@@ -180,5 +191,8 @@ def open_job(
         disable=not (progress and watched),
         total=0,
     )
-    with open_engine(sampler.chain_method, devices) as engine, bar:
+    with (
+        open_engine(sampler.chain_method, devices, limit) as engine,
+        bar,
+    ):
         yield Job(Programs(engine), sampler, method, float(precision), seed, bar)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbf._checks import Problem, judge
 from jaxbf.results._files import storable
+from jaxbf.results._sentence import NOT_ESTIMATED
 
 DIAGNOSTICS = (
     "num_draws",
@@ -99,6 +100,7 @@ class Ledger:
         self.values = np.full((len(COLUMNS), self.size), np.nan)
         self.problems: dict[int, Problems] = {}
         self.non_centred: frozenset[str] = frozenset()
+        self.unfinished = judge({"unfinished": 1})
 
     def enter(self, entry: Entry, overwrite: bool = False) -> int:
         """Take in what is new, in any order and however often. Returns the cells that it ends."""
@@ -154,7 +156,7 @@ class Ledger:
 
     def verdicts(self) -> tuple[np.ndarray, list[Problems]]:
         """The distinct sets of problems, and for each row the index of its own."""
-        kinds: dict[Problems, int] = {(): 0, judge({"unfinished": 1}): 1}
+        kinds: dict[Problems, int] = {(): 0, self.unfinished: 1}
         codes = (~self.done).astype(int)
         for cell, problems in self.problems.items():
             codes[cell] = kinds.setdefault(problems, len(kinds))
@@ -221,8 +223,10 @@ def describe(ledgers: Sequence[Ledger]) -> dict[str, Any]:
     ]
     names = dict.fromkeys(name for name, route in routes if name != "exact" and route != REWEIGHTED)
     reweighted = any(route == REWEIGHTED for _, route in routes)
+    is_exact = all(np.all(ledger.column("route") == GIVEN) for ledger in terms_of(ledgers))
+    method = " and ".join(names) or ("exact" if is_exact else NOT_ESTIMATED)
     return {
-        "method": (" and ".join(names) or "exact") + " with reweighting" * reweighted,
+        "method": method + " with reweighting" * reweighted,
         "priors": {ledger.name: ledger.priors for ledger in ledgers},
         "num_draws": sum(ledger.num_draws for ledger in terms_of(ledgers)),
         "factors": tuple(dict.fromkeys(name for ledger in ledgers for name in ledger.factors)),

@@ -122,6 +122,18 @@ class Mixture:
             self._job.report(0)
         return PooledCells(*map(np.concatenate, zip(*pieces, strict=True)))
 
+    def reweight_roughly(self, targets: Cells, anchors: np.ndarray) -> np.ndarray:
+        """Log sums of weights over a segment's worth of these anchors' draws; NaN at a wall."""
+        chosen, order = np.resize(anchors, SEGMENT), np.arange(SEGMENT)
+        first, counts = self._membership.argmax(axis=0), self._num_draws // SEGMENT
+        draws = first[chosen] + order % counts[chosen], order
+        weights, finite = self._job.programs.weigh_cells(
+            targets, self._segments[draws][None], self._log_mixture[draws][None]
+        )
+        self._job.report(0)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.where(finite, weights.log_peak + np.log(weights.total), np.nan)[:, 0]
+
     def _reweight(self, targets: Cells, cells: np.ndarray | None) -> PooledCells:
         weights, finite = self._job.programs.weigh_cells(targets, self._segments, self._log_mixture)
         if cells is None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbf._estimate.bridging import MAX_TRAINING_DRAWS
+from jaxbf._estimate.interpolation import can_interpolate
 from jaxbf._estimate.job import PILOT_DRAWS, Job
 from jaxbf._estimate.sides import Side
 from jaxbf._model import Density, Part
@@ -23,6 +24,8 @@ _MIN_POOLED = 4
 _TYPICAL_ANCHORS = 8
 _MAX_DENSITIES = 4
 _MAX_FOCUS = 4096
+# Interpolation costs about the same for a block of any size, up to what memory allows.
+_MAX_INTERPOLATED = 2**18
 _MAX_WEIGHT = 9.0
 
 
@@ -117,6 +120,9 @@ def divide_pool(part: Part, task: Task, block_size: int) -> tuple[np.ndarray, li
     chosen[np.random.default_rng(0).choice(len(chosen), _MAX_FOCUS // 4, replace=False)] = True
     chosen[landmarks(ranks(part, task.cells))] = True
     rest = task.cells[~chosen]
+    if can_interpolate(part.cells):
+        # A few blocks remain, to be saved one by one and shared among processes.
+        block_size = min(max(math.ceil(len(rest) / 4), block_size), _MAX_INTERPOLATED)
     return task.cells[chosen], [
         rest[at : at + block_size] for at in range(0, len(rest), block_size)
     ]

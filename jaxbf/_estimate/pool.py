@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxbf._checks import judge
+from jaxbf._checks import OUT_OF_TIME, judge
 from jaxbf._estimate.anchor import Anchor
+from jaxbf._estimate.interpolation import can_interpolate, interpolate
 from jaxbf._estimate.job import Job
 from jaxbf._estimate.ledger import (
     COLUMNS,
@@ -95,6 +96,15 @@ class Pool:
             self._is_spent |= not self.problems.get(cell)
             self.problems[cell] = self.problems.get(cell) or judge({"shortfall": math.inf})
 
+    def cut_short(self) -> None:
+        """Estimate every cell from the anchors as they stand, and flag them all."""
+        self._state = None
+        self.update()
+        self.survey(math.inf)
+        self.close(math.inf)
+        for cell in range(len(self.sampled)):
+            self.problems[cell] = tuple(dict.fromkeys(OUT_OF_TIME + self.problems.get(cell, ())))
+
     def entry(self) -> Entry:
         """The cells' estimates. Those that the anchors do not cover are not done."""
         problems = {cell: own for cell, own in self.problems.items() if not self._uncovered[cell]}
@@ -104,7 +114,10 @@ class Pool:
         """Estimates for other cells, from the anchors as they stand."""
         if self._mixture is None or self._mixture.has_walls:
             return entry_of(np.arange(cells.size), {}, {}, done=False)
-        pooled = self._mixture.reweight(cells)
+        if can_interpolate(cells):
+            pooled = interpolate(self._mixture, cells, self.job.precision)
+        else:
+            pooled = self._mixture.reweight(cells)
         is_short = pooled.variance > allowed
         done = pooled.covered & (~is_short | self._is_spent)
         problems = {

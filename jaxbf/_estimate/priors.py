@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxbf._checks import judge, undefined_priors
+from jaxbf._checks import OUT_OF_TIME, judge, undefined_priors
 from jaxbf._errors import ModelError
 from jaxbf._estimate.job import Job
 from jaxbf._estimate.ledger import Ledger
@@ -70,6 +70,9 @@ def require_normalised(job: Job, side: Side) -> None:
         strict = replace(job, sampler=NUTS(), method=None, precision=_CHECK_PRECISION)
         solve(strict, [mass], share_draws=False)
         names = ", ".join(map(repr, sorted(doubtful)))
+        if any(OUT_OF_TIME[0] in mass.ledger.problems_at(row) for row in range(few.cells.size)):
+            side.ledger.doubts = OUT_OF_TIME
+            return
         _judge_mass(few, mass.ledger, names, bool(undefined))
         if mass.ledger.problems:
             side.ledger.doubts += judge({"prior_mass": math.nan, "prior_sites": names})

@@ -10,13 +10,14 @@ import numpy as np
 from jaxbf import core
 from jaxbf._checks import (
     MAX_DIVERGENT,
+    OUT_OF_TIME,
     measure_clamping,
     require_defined,
     undefined_priors,
     validate,
     warn_of,
 )
-from jaxbf._engine import SEGMENT
+from jaxbf._engine import SEGMENT, OutOfTime
 from jaxbf._errors import ModelError
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate import starts
@@ -44,6 +45,7 @@ def savage_dickey(
     at: Any = 0.0,
     sampler: NUTS | None = None,
     precision: float = 0.02,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> SavageDickey:
@@ -60,7 +62,7 @@ def savage_dickey(
         The full model's posterior. It is left as it was.
     site, at
         The site and its null value, or ``{site: value, ...}`` for a joint null.
-    sampler, precision, seed, progress
+    sampler, precision, max_seconds, seed, progress
         As in `marginal_likelihood`.
     """
     if not isinstance(fit, Fit):
@@ -71,7 +73,7 @@ def savage_dickey(
     if not values or not all(isinstance(n, str) and n not in fit.model.fixed for n in values):
         raise ModelError(f"site={site!r}: name a free site, or give {{site: value, ...}}.")
     null = fit.part.model.fix(**values)
-    with open_job(sampler, seed, progress, None, precision) as job:
+    with open_job(sampler, seed, progress, None, precision, max_seconds=max_seconds) as job:
         pair = fit.model, null
         require_stated_priors(
             [Priors(m.name, m.describe_priors(), m.priors_from_data) for m in pair]
@@ -102,9 +104,10 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         require_defined(job.programs, part, job.precision)
     chains = sampling.Chains(full.cells, job.stream(0), job.sampler.target_accept_prob)
     try:
-        if not fit.is_vetted and starts.finds_other_modes(job, chains, draws):
-            return None
-    except Funnel:
+        with job.clock.enforced():
+            if not fit.is_vetted and starts.finds_other_modes(job, chains, draws):
+                return None
+    except (Funnel, OutOfTime):
         return None
     spans = [np.arange(block.start, block.stop) for block in density.blocks if block.name in names]
     tested = (np.concatenate(spans)[:, None] == np.arange(density.dim)).astype(float)
@@ -129,7 +132,12 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
             return None
         if extra <= 0:
             break
-        if (more := _draw_more(job, chains, draws, extra + 0.15 * flat.size)) is None:
+        try:
+            with job.clock.enforced():
+                more = _draw_more(job, chains, draws, extra + 0.15 * flat.size)
+        except OutOfTime:
+            break
+        if more is None:
             return None
         batches.append(_log_terms(job, full.cells, nested.cells, tested, at, more))
     weights = {
@@ -142,7 +150,7 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         "mcse": math.sqrt(variance),
         "numerator": fit.model.name,
         "denominator": null.name,
-        "problems": (),
+        "problems": (OUT_OF_TIME[0].text,) if extra > 0 else (),
         "factors": density.factors,
         "method": "Savage-Dickey",
         "priors": {model.name: model.describe_priors() for model in (fit.model, null)},

@@ -5,7 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from jaxbf._checks import INCURABLE, judge, measure_clamping
+from jaxbf._checks import INCURABLE, OUT_OF_TIME, judge, measure_clamping
+from jaxbf._engine import SEGMENT
 from jaxbf._estimate import bridging, importance, starts, tempering
 from jaxbf._estimate import chains as sampling
 from jaxbf._estimate.anchor import Anchor, grouped
@@ -45,6 +46,19 @@ def settle(job: Job, anchors: Sequence[Anchor]) -> None:
             if group := _place(job, group):
                 _ROUTES[group[0].route].sample(job, group)
                 _review(job, group)
+
+
+def take_stock(job: Job, anchors: Sequence[Anchor]) -> None:
+    """Estimate from the draws that there are, when the time has run out."""
+    for anchor in anchors:
+        # A path's error needs two segments of each chain.
+        if anchor.num_draws > (anchor.route == TEMPERED) * job.num_chains * SEGMENT:
+            _ROUTES[anchor.route].assess(anchor)
+            anchor.problems = judge(anchor.diagnostics, job.effort.min_ess)
+        else:
+            anchor.problems = OUT_OF_TIME
+        if not np.isfinite(anchor.variance):
+            anchor.problems = anchor.problems or OUT_OF_TIME
 
 
 def _review(job: Job, group: list[Anchor]) -> None:

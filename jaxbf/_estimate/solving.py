@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jaxbf._checks import OUT_OF_TIME
+from jaxbf._engine import OutOfTime
 from jaxbf._estimate.anchor import Anchor
 from jaxbf._estimate.chains import Chains
 from jaxbf._estimate.fit import Fit
@@ -14,7 +16,7 @@ from jaxbf._estimate.ledger import BRIDGED, WEIGHTED, Entry, terms_of
 from jaxbf._estimate.mixture import prepare_reweighting
 from jaxbf._estimate.planning import Task, divide_pool, plan_pass, share_budget
 from jaxbf._estimate.pool import Pool
-from jaxbf._estimate.settling import first_route, prepare, settle
+from jaxbf._estimate.settling import first_route, prepare, settle, take_stock
 from jaxbf._estimate.sides import Side
 
 # The anchors of a large pool see only some of its cells, and must leave room for the rest.
@@ -34,8 +36,12 @@ class Journal:
         """Whether a numbered piece of work falls to this process."""
         return True
 
-    def end_pass(self, owned: Sequence[tuple[int, np.ndarray]]) -> None:
-        """Bring the ledgers up to date, given the sides and cells that fell to this process."""
+    def end_pass(self, owned: Sequence[tuple[int, np.ndarray]], is_late: bool) -> bool:
+        """Bring the ledgers up to date, given the sides and cells that fell to this process.
+
+        Returns whether the time of any process has run out.
+        """
+        return is_late
 
 
 def solve(
@@ -70,9 +76,17 @@ class _Solver:
         while self.steps:
             owned: list[tuple[int, np.ndarray]] = []
             tickets = itertools.count()
-            for step in self.steps:
-                self._take(step, lambda: self.journal.claim(next(tickets)), owned)  # noqa: B023
-            self.journal.end_pass(owned)
+            is_late = False
+            try:
+                with self.job.clock.enforced():
+                    for step in self.steps:
+                        self._take(step, lambda: self.journal.claim(next(tickets)), owned)  # noqa: B023
+            except OutOfTime:
+                is_late = True
+            if self.journal.end_pass(owned, is_late):
+                for side in self.sides:
+                    side.ledger.unfinished = OUT_OF_TIME
+                return
             self.number += 1
             self.steps = plan_pass(self.job, self.sides, self.number, self.share_draws)
 
@@ -108,7 +122,7 @@ class _Solver:
         ledger, cells = self.sides[task.side].ledger, self._numbers(task)
         return bool(np.any((ledger.passes[cells] <= self.number) & ~ledger.done[cells]))
 
-    def _enter(self, task: Task, entry: Entry) -> None:
+    def _enter(self, task: Task, entry: Entry, is_final: bool = True) -> None:
         ledger, cells = self.sides[task.side].ledger, self._numbers(task)
         entry = entry._replace(
             cells=cells,
@@ -117,7 +131,8 @@ class _Solver:
             non_centred=tuple(sorted(ledger.non_centred)),
         )
         self.job.report_cells(ledger.enter(entry))
-        self.journal.record(task.side, entry)
+        if is_final:
+            self.journal.record(task.side, entry)
 
     def _allowed(self, side: int, worst: dict[int, float]) -> float:
         """A side's share of the variance, and what frugal sides leave of theirs."""
@@ -144,20 +159,32 @@ class _Solver:
 
     def _attempt(self, tasks: list[Task], margins: list[float]) -> list[Pool] | None:
         """Sample the tasks and enter what comes of it, unless sites must first be non-centred."""
+        self.job.clock.check()
+        pools = [self._pool(task) for task in tasks]
         try:
-            pools = [self._pool(task) for task in tasks]
             self._refine(tasks, pools, margins)
+        except OutOfTime:
+            with self.job.clock.enforced(False):
+                for pool in pools:
+                    take_stock(self.job, list(pool.anchors.values()))
+                    pool.cut_short()
+            # A checkpoint is not told, so that a resumed sweep does these cells properly.
+            self._enter_pools(tasks, pools, is_final=False)
+            raise
         except Funnel as funnel:
             for task in tasks:
                 side = self.sides[task.side]
                 if side.parts[task.part].cells.density is funnel.density:
                     side.ledger.non_centred |= funnel.sites
             return None
+        self._enter_pools(tasks, pools, is_final=True)
+        return pools
+
+    def _enter_pools(self, tasks: list[Task], pools: list[Pool], is_final: bool) -> None:
         for task, pool in zip(tasks, pools, strict=True):
-            self._enter(task, pool.entry())
+            self._enter(task, pool.entry(), is_final)
             if self.sides[task.side].ledger.size == 1:
                 self.sides[task.side].ledger.details = pool.anchors[0].diagnostics
-        return pools
 
     def _pool(self, task: Task) -> Pool:
         job, side = self.job, self.sides[task.side]

@@ -31,6 +31,7 @@ def marginal_likelihood(
     method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.02,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> MarginalLikelihood:
@@ -45,6 +46,8 @@ def marginal_likelihood(
         model may need no chains.
     precision
         The Monte Carlo standard error to reach, on the log scale.
+    max_seconds
+        Stop after about this long, and return what there is by then, flagged.
     seed
         By default a fresh one, which the result records.
     progress
@@ -55,7 +58,7 @@ def marginal_likelihood(
     ModelError
         Before any sampling, if the model or its data leave the answer undefined.
     """
-    with open_job(sampler, seed, progress, method, precision) as job:
+    with open_job(sampler, seed, progress, method, precision, max_seconds=max_seconds) as job:
         (side,) = estimate(job, [model_or_fit])
         result = MarginalLikelihood(
             log_ml=float(side.ledger.log_ml[0]),
@@ -78,6 +81,7 @@ def bayes_factor(
     method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.02,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> BayesFactor:
@@ -96,7 +100,7 @@ def bayes_factor(
     if isinstance(numerator, Sensitivity) or isinstance(denominator, Sensitivity):
         result = divide_curves(numerator, denominator)
     else:
-        with open_job(sampler, seed, progress, method, precision) as job:
+        with open_job(sampler, seed, progress, method, precision, max_seconds=max_seconds) as job:
             result = BayesFactor(
                 **ratio_of(estimate(job, [numerator, denominator])) | job.provenance
             )
@@ -126,6 +130,7 @@ def compare(
     method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.02,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> Comparison:
@@ -142,7 +147,7 @@ def compare(
         The name of the Bayes factors' denominator. By default the first.
     precision
         The error to reach in the log Bayes factor of any two.
-    method, sampler, seed, progress
+    method, sampler, max_seconds, seed, progress
         As in `marginal_likelihood`.
     """
     if not isinstance(models, Mapping) or len(models) < 2:
@@ -152,7 +157,7 @@ def compare(
     if against not in names:
         raise ModelError(f"against={against!r} is not one of the models. {suggest(against, names)}")
     weights = _read_prior(prior, list(models))
-    with open_job(sampler, seed, progress, method, precision) as job:
+    with open_job(sampler, seed, progress, method, precision, max_seconds=max_seconds) as job:
         sides = estimate(job, list(models.values()), names=names)
     ledgers = [side.ledger for side in sides]
     log_ml = np.array([ledger.log_ml[0] for ledger in ledgers])

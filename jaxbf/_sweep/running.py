@@ -36,6 +36,7 @@ class Sweep:
         progress: bool,
         checkpoint: str | os.PathLike | None,
         devices: Any,
+        max_seconds: float | None,
     ) -> None:
         self._devices, self._is_shared = read_devices(devices)
         self._checkpoint = None if checkpoint is None else Checkpoint(Path(checkpoint))
@@ -46,7 +47,7 @@ class Sweep:
         if self._is_shared:
             seed = hosts.gather(seed)[0]
         watched = progress and not (self._is_shared and jax.process_index())
-        self._options = sampler, seed, watched, method, precision, self._devices
+        self._options = sampler, seed, watched, method, precision, self._devices, max_seconds
 
     def open_job(self) -> Any:
         """The scope of the call."""
@@ -116,9 +117,9 @@ class _Journal(Journal):
     def claim(self, number: int) -> bool:
         return not self.is_shared or number % jax.process_count() == jax.process_index()
 
-    def end_pass(self, owned: Sequence[tuple[int, np.ndarray]]) -> None:
+    def end_pass(self, owned: Sequence[tuple[int, np.ndarray]], is_late: bool) -> bool:
         if not self.is_shared:
-            return
+            return is_late
         if self.checkpoint is not None:
             self.checkpoint.flush()
         own = [
@@ -126,7 +127,8 @@ class _Journal(Journal):
             for side, ledger in enumerate(self.ledgers)
             if (cells := [group for at, group in owned if at == side])
         ]
-        everyone = hosts.gather(own)
+        everyone, late = zip(*hosts.gather((own, is_late)), strict=True)
         # The first step is done everywhere. One version of it is kept, so that all agree.
         for side, entry in (item for entries in everyone[::-1] for item in entries):
             self.job.report_cells(self.ledgers[side].enter(entry, overwrite=True))
+        return any(late)

@@ -25,6 +25,7 @@ def sensitivity(
     method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.02,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> Sensitivity:
@@ -51,7 +52,7 @@ def sensitivity(
         those of every process, each of which must make this call.
     precision
         The Monte Carlo standard error to reach in every cell, on the log scale.
-    method, sampler, seed, progress
+    method, sampler, max_seconds, seed, progress
         As in `marginal_likelihood`.
 
     Raises
@@ -68,7 +69,7 @@ def sensitivity(
         priors = None if grid is None else read_grid(grid)
         sources, layout, columns = lay_out_datasets(datasets, sources, priors)
         share_draws = share_draws and grid is not None
-    sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices)
+    sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices, max_seconds)
     with sweep.open_job() as job:
         result = sweep.run(job, sources, layout, columns, share_draws)
     warn_of(result.problems)

@@ -36,6 +36,7 @@ def calibrate(
     method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.05,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> Calibration:
@@ -57,7 +58,7 @@ def calibrate(
         a wrong prior does.
     precision
         The error to reach in each log Bayes factor. It is looser than for a single one.
-    checkpoint, devices, method, sampler, seed, progress
+    checkpoint, devices, method, sampler, max_seconds, seed, progress
         As in `sensitivity`.
 
     Raises
@@ -73,7 +74,7 @@ def calibrate(
     sources = list(sources) if isinstance(sources, list | tuple) else [sources, fitted[1]]
     if len(sources) != 2:
         raise ModelError("simulate_from takes a model for the numerator, or a pair of models.")
-    sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices)
+    sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices, max_seconds)
     with sweep.open_job() as job:
         truth = job.stream(_STREAM, 0).random(count) < prior_odds / (1 + prior_odds)
         fields = _study(sweep, job, fitted, sources, np.where(truth, 0, 1))
@@ -94,6 +95,7 @@ def design_analysis(
     method: Method = None,
     sampler: NUTS | None = None,
     precision: float = 0.05,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> DesignAnalysis:
@@ -108,14 +110,14 @@ def design_analysis(
         posterior predictive.
     threshold
         The Bayes factor, either way, that counts as evidence.
-    precision, checkpoint, devices, method, sampler, seed, progress
+    precision, checkpoint, devices, method, sampler, max_seconds, seed, progress
         As in `calibrate`.
     """
     count = _read_count(num_datasets)
     DesignAnalysis.check_threshold(threshold)
     fitted = [simulating.model_to_simulate(source) for source in (numerator, denominator)]
     model = simulating.model_to_simulate(truth)
-    sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices)
+    sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices, max_seconds)
     with sweep.open_job() as job:
         fields = _study(sweep, job, fitted, [truth], np.zeros(count, int))
     result = DesignAnalysis(

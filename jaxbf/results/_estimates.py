@@ -54,7 +54,7 @@ class Estimate(Result):
         share = f"{flagged:,} of the {count:,} estimates" if count > 1 else "The estimate"
         return " ".join(
             [
-                f"{self._subject()} {name_method(self.method)}{draws}{accuracy * (error != 0)}, "
+                f"{self._subject()} {name_method(self.method)}{draws}{accuracy * (error > 0)}, "
                 f"using {name_software(self.versions)}{seed}.",
                 *name_all_priors(self.priors),
                 *[f"{share} failed a diagnostic check."] * bool(flagged),

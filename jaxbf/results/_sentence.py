@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+NOT_ESTIMATED = "not estimated"
 _SOURCES = {
     "importance sampling": "Raftery & Bao 2010",
     "bridge sampling": "Meng & Wong 1996",
@@ -16,7 +17,7 @@ _PACKAGES = {"jax": "JAX", "numpyro": "NumPyro", "blackjax": "BlackJAX"}
 def name_method(method: str) -> str:
     """How an estimate was made, with its sources."""
     if not (sources := "; ".join(source for name, source in _SOURCES.items() if name in method)):
-        return "computed exactly"
+        return NOT_ESTIMATED if NOT_ESTIMATED in method else "computed exactly"
     method = method.split(", since")[0].replace("Savage-Dickey", "the Savage-Dickey ratio")
     return f"estimated by {method} ({sources})".replace(") (", "; ")
 

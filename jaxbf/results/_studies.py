@@ -120,7 +120,10 @@ class Calibration(Study):
 
         It joins two tests by Bonferroni's rule: that their mean is the prior probability, and
         Spiegelhalter's (1986) that they are neither too bold nor too timid, which a mean hides.
+        It is NaN if no data set has an estimate.
         """
+        if np.isnan(self.log_bf).all():
+            return math.nan
         chance = self.probability
         spread = math.sqrt(np.sum((1 - 2 * chance) ** 2 * chance * (1 - chance)))
         scores = [
@@ -139,11 +142,12 @@ class Calibration(Study):
 
     def _report(self) -> Report:
         outcome = "passed" if self.passed else "FAILED"
+        outcome += f" at the {_LEVEL:.0%} level, p = {self.p_value:.2g}"
         facts = [
             ("data sets", f"{len(self.truth):,}, of which {self.truth.sum():,} from the numerator"),
             ("prior probability", f"{self.prior_probability:.3g}"),
             ("mean posterior", with_error(self.mean_probability, self.standard_error or 1e-5)),
-            ("calibration", f"{outcome} at the {_LEVEL:.0%} level, p = {self.p_value:.2g}"),
+            ("calibration", "undetermined" if math.isnan(self.p_value) else outcome),
             *self._closing_facts(),
         ]
         title = f"Calibration of {self.numerator} over {self.denominator}"
