@@ -108,6 +108,15 @@ REFUSED = {
         observing(dist.Normal, correlated, Y.reshape(4, 2)),
         SHARE.format("3[0-3]") + "Cholesky",
     ),
+    "a transform's argument": (
+        observing(
+            dist.Normal,
+            lambda x: dist.TransformedDistribution(
+                dist.Normal(), transforms.AffineTransform(0.0, jnp.sqrt(x))
+            ),
+        ),
+        SHARE.format("(49|50|51)"),
+    ),
     "a prior with no sampler": (observing(Bell, lambda x: dist.Normal(0, x)), "'x'"),
     "a variance in a hierarchy": (hierarchy, SHARE.format("1[567]")),
     "a factor": (in_a_factor, SHARE.format("1[567]")),

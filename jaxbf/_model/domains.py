@@ -15,7 +15,7 @@ from numpyro.distributions import constraints
 
 from jaxbf._model.distributions import Restricted
 from jaxbf._model.interpreter import bind, interpret, map_bodies
-from jaxbf._model.sites import Site, children, per_entry, prior_of
+from jaxbf._model.sites import Site, children, is_plain, layers, per_entry, prior_of
 
 ROUNDING, SOLVER_ERROR = 1e-9, 1e-4
 """How far rounding, or an ODE solver, may miss a bound: as a share of an array's largest entry."""
@@ -119,6 +119,12 @@ def argument_faults(site: Site, slack: float = ROUNDING) -> Iterator[tuple[Any, 
                 outside, event_dim = is_outside(constraint, value, slack), constraint.event_dim
             is_nan = _by_event(jnp.isnan(value), event_dim)
             yield fn, name, constraint, _anywhere(outside, mask), _anywhere(is_nan, mask)
+
+
+def hides_arguments(site: Site) -> bool:
+    """Whether a site can be undefined although `argument_faults` finds nothing."""
+    kinds = map(type, layers(site["fn"]))
+    return not is_plain(site) or dist.TransformedDistribution in kinds
 
 
 def _contains(domain: Any, support: Any) -> bool:

@@ -14,6 +14,7 @@ from numpyro.primitives import Messenger
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._model import inputs as inputs_module
+from jaxbf._model.arguments import call_by_name, name_arguments
 from jaxbf._model.carries import narrow_kind, wide_loops
 from jaxbf._model.density import Call, find_sites
 from jaxbf._model.handling import Run
@@ -80,17 +81,7 @@ class Model:
         self._dropped: frozenset[str] = frozenset()
         self._derived: frozenset[str] = frozenset()
         self._traces_inputs = True
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise ModelError(
-                f"The arguments do not fit {self._name}{self._signature}: {error}."
-            ) from None
-        bound.apply_defaults()
-        values = dict(bound.arguments)
-        for name, parameter in self._signature.parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                values.update(values.pop(name))
+        values = name_arguments(self._name, self._signature, args, kwargs)
         self._inputs = {name: tidy(value) for name, value in values.items()}
 
     @classmethod
@@ -421,17 +412,7 @@ class Model:
 
     def _call(self, values: dict[str, Any]) -> Any:
         values = {name: value for name, value in values.items() if name not in self._hidden}
-        positional = []
-        parameters = self._signature.parameters.values()
-        spread = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
-        for parameter in parameters:
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                positional.extend(values.pop(parameter.name))
-            elif parameter.kind is parameter.POSITIONAL_ONLY or (
-                spread and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-            ):
-                positional.append(values.pop(parameter.name))
-        return self.fn(*positional, **values)
+        return call_by_name(self.fn, self._signature, values)
 
     def _replace(self, **fields: Any) -> Self:
         changed = copy.copy(self)

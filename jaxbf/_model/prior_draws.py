@@ -122,7 +122,9 @@ def _log_weight(site: sites.Site) -> Any:
 
 
 def _faults_of(site: sites.Site, key: Any, slack: float) -> Iterator[tuple[Fault, Any]]:
-    name, is_nan = site["name"], site["is_observed"] and jnp.isnan(sites.log_likelihood_of(site))
+    # Most densities are left out, since they can be far dearer than their arguments.
+    is_opaque = site["is_observed"] and domains.hides_arguments(site)
+    name, is_nan = site["name"], is_opaque and jnp.isnan(sites.log_likelihood_of(site))
     for fn, argument, constraint, outside, has_nan in domains.argument_faults(site, slack):
         is_nan |= has_nan
         rule, prior = spoken(constraint), _prior_within(constraint)

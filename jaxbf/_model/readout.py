@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbf._model import discrete, handling, sites
-from jaxbf._model.domains import argument_faults
+from jaxbf._model.domains import argument_faults, hides_arguments
 from jaxbf._model.propriety import flat_checks
 from jaxbf._model.rounding import is_clamped
 from jaxbf._model.validity import Check, value_checks
@@ -187,7 +187,7 @@ def _evaluate(
     suspects += [
         jnp.isnan(total)
         for site, total in zip(observed, log_likelihoods, strict=True)
-        if run.may_be_undefined and not sites.is_plain(site)
+        if run.may_be_undefined and hides_arguments(site)
     ]
 
     results = {
