@@ -220,8 +220,9 @@ def spread_log_ml(prior):
     return np.log(integrate.quad(joint, 0.01, 12, epsabs=0)[0])
 
 
-def test_one_corner_of_a_grid():
-    grid = {"location": np.linspace(6, 2, 30), "width": [0.3, 0.9, 0.5, 0.2]}
+@pytest.mark.parametrize("count", [30, 40_000])
+def test_one_corner_of_a_grid(count):
+    grid = {"location": np.linspace(6, 2, count), "width": [0.3, 0.9, 0.5, 0.2]}
     with pytest.raises(bf.ModelError, match=r"location=2, width=0.9.*'scale' puts about 1\.\d%"):
         bf.sensitivity(bf.Model(spread), grid=grid)
 

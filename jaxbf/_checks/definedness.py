@@ -1,7 +1,6 @@
 """Refuse a prior that has mass where the model is undefined, since that mass would be lost."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 import jax
@@ -37,14 +36,15 @@ def require_defined(programs: Programs, part: Part, precision: float) -> None:
 
 def _representatives(part: Part) -> np.ndarray:
     """The extremes and the corners of a grid, and a few cells between them."""
-    levels = part.levels()[:_MAX_CORNER_KEYS]
-    corners = [
-        np.lexsort([sign * own for sign, own in zip(signs, levels, strict=True)])[0]
-        for signs in itertools.product((1, -1), repeat=len(levels))
-        if len(levels) > 1 and part.cells.size < 2**17
-    ]
+    # Masked data can hold NaN, which equals no extreme.
+    levels = [np.nan_to_num(own) for own in part.levels()[:_MAX_CORNER_KEYS]]
+    corners = [np.arange(part.cells.size)]
+    for own in reversed(levels):
+        corners = [
+            rows[own[rows] == end(own[rows])] for rows in corners for end in (np.min, np.max)
+        ]
     spread = np.linspace(0, part.cells.size - 1, _NUM_SPREAD).astype(int)
-    return np.unique([*part.extremes(), *corners, *spread])
+    return np.unique([*part.extremes(), *(rows[0] for rows in corners), *spread])
 
 
 def _suspects(programs: Programs, part: Part) -> np.ndarray:
@@ -122,9 +122,10 @@ def _require_defined_at(programs: Programs, part: Part, cell: int, max_lost: flo
             "HalfNormal or TruncatedNormal."
         )
     # With a discrete site, which parameters a site reads can depend on its value.
-    parents = model.parents()[fault.site] - {fault.site}
     if part.cells.density.sums_out:
         parents = frozenset(block.name for block in part.cells.density.blocks) - {fault.site}
+    else:
+        parents = model.parents()[fault.site] - {fault.site}
     ends = {name: own for name, own in draws["ends"].items() if name in parents}
     # A site that was held still, and not one that was drawn, can be the cause.
     if ends and (lost < 0.99 or parents == ends.keys()):
