@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 from jaxbf import conjugate, core, plot
 from jaxbf._errors import ModelError, ReliabilityWarning
 from jaxbf._estimate.fit import Fit, fit
-from jaxbf._estimate.savage_dickey import savage_dickey
-from jaxbf._estimate.verbs import bayes_factor, compare, marginal_likelihood
 from jaxbf._model import Model
 from jaxbf._settings import NUTS, Bridge, Thermodynamic
 from jaxbf._sweep import calibrate, design_analysis, load, sensitivity
+from jaxbf._verbs.savage_dickey import savage_dickey
+from jaxbf._verbs.verbs import bayes_factor, compare, marginal_likelihood
 
 if TYPE_CHECKING:
     from jaxbf._formula import formula

@@ -22,7 +22,7 @@ SCALES = np.geomspace(0.1, 10, 24)
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr("jaxbf._estimate.planning.capacity", lambda *_: 4)
+    monkeypatch.setattr("jaxbf._estimate.plan.capacity", lambda *_: 4)
     monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_FILES", 0)
 
 
@@ -65,7 +65,7 @@ def test_ctrl_c_then_reading_then_resuming(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 3, 6])
 def test_a_pool_resumes_in_any_pass(tmp_path, monkeypatch, count):
-    monkeypatch.setattr("jaxbf._estimate.planning._MAX_FOCUS", 40)
+    monkeypatch.setattr("jaxbf._estimate.plan._MAX_FOCUS", 40)
     monkeypatch.setattr("jaxbf._engine.Programs.block_size", 100)
     monkeypatch.setattr("jaxbf._estimate.pool._MAX_POOLED_ANCHORS", 4)
     locations = np.linspace(-30, 30, 300)
@@ -83,7 +83,7 @@ def test_other_hardware_still_resumes(tmp_path, monkeypatch):
         interrupt_after(patch, 2)
         sweep(tmp_path, seed=1)
     before = bf.load(tmp_path).log_ml[:8]
-    monkeypatch.setattr("jaxbf._estimate.planning.capacity", lambda *_: 7)
+    monkeypatch.setattr("jaxbf._estimate.plan.capacity", lambda *_: 7)
     resumed = sweep(tmp_path)
     assert list(resumed.log_ml[:8]) == list(before)
     agrees(resumed, [normal_mean_log_ml(scale=scale) for scale in SCALES])

@@ -11,8 +11,8 @@ from numpyro.distributions import constraints, transforms
 from scipy import integrate, stats
 
 import jaxbf as bf
-from jaxbf._estimate.job import open_job
-from jaxbf._estimate.posing import pose
+from jaxbf._estimators.job import open_job
+from jaxbf._verbs.problem import set_up
 from tests.oracles import Y, agrees
 
 COUNTS = np.array([0, 3, 1, 2])
@@ -204,8 +204,8 @@ QUIET = {
 @pytest.mark.parametrize("name", QUIET)
 def test_accepted(name):
     with open_job(None, 1, False) as job:
-        (side,) = pose(job, [bf.Model(QUIET[name])], {})
-    assert not side.ledger.doubts
+        (side,) = set_up(job, [bf.Model(QUIET[name])], {})
+    assert not side.table.doubts
 
 
 def spread(location=5.0, width=1.0):

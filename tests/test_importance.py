@@ -118,7 +118,7 @@ def test_a_low_shelf_is_noticed(monkeypatch):
     def stop(*_):
         raise LeftToChains
 
-    monkeypatch.setattr("jaxbf._estimate.chains.prepare_sampling", stop)
+    monkeypatch.setattr("jaxbf._estimators.chains.prepare_sampling", stop)
     for seed in range(20):
         with pytest.raises(LeftToChains):
             bf.marginal_likelihood(bf.Model(shelf), seed=seed)

@@ -13,8 +13,8 @@ from scipy.special import expit, softmax
 
 import jaxbf as bf
 from benchmarks.numpyro_examples import EXAMPLES, ILL_POSED
-from jaxbf._estimate.job import open_job
-from jaxbf._estimate.posing import pose
+from jaxbf._estimators.job import open_job
+from jaxbf._verbs.problem import set_up
 from tests.oracles import agrees
 
 ORACLES = {}
@@ -439,7 +439,7 @@ def test_likelihood_is_exact_with_every_continuous_site_fixed(name):
 
 def test_a_vague_prior_is_accepted_though_rounding_makes_its_far_matrices_singular():
     with open_job(None, 1, False) as job:
-        (side,) = pose(job, [EXAMPLES["gp"]], {})
+        (side,) = set_up(job, [EXAMPLES["gp"]], {})
     assert {block.name for block in side.parts[0].cells.density.blocks} == set(ORACLES["gp"][0])
 
 

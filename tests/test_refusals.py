@@ -16,7 +16,7 @@ MODEL = bf.Model(normal_mean)
 
 @pytest.fixture(autouse=True)
 def no_sampling(monkeypatch):
-    monkeypatch.setattr("jaxbf._estimate.chains.advance", lambda *_, **__: pytest.fail("sampled"))
+    monkeypatch.setattr("jaxbf._estimators.chains.advance", lambda *_, **__: pytest.fail("sampled"))
 
 
 def with_prior(prior_fn):

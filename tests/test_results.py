@@ -137,6 +137,6 @@ def test_the_progress_bar_shows_only_in_a_terminal(monkeypatch, terminal, progre
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr("jaxbf._estimate.job._BAR_DELAY", 0)
+    monkeypatch.setattr("jaxbf._estimators.job._BAR_DELAY", 0)
     bf.marginal_likelihood(bf.Model(coin), seed=1, progress=progress)
     assert ("Sampling" in stream.getvalue()) == (terminal and progress)

@@ -10,7 +10,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import jaxbf as bf
-from jaxbf._estimate.job import open_job
+from jaxbf._estimators.job import open_job
 from jaxbf._sweep.simulating import simulate
 from tests.oracles import Y, agrees, normal_mean, normal_mean_log_ml
 

@@ -3,8 +3,6 @@
 from jaxbf._checks.definedness import require_defined
 from jaxbf._checks.fidelity import (
     clamped_cells,
-    measure_clamping,
-    measure_rounding,
     survives_tracing,
     undefined_priors,
 )
@@ -13,6 +11,7 @@ from jaxbf._checks.inputs import (
     place_points,
     prepare_validation,
     scatter,
+    spread_noise,
     validate,
 )
 from jaxbf._checks.sameness import observations, require_same_data
@@ -22,6 +21,7 @@ from jaxbf._checks.verdict import (
     MIN_ESS,
     OUT_OF_TIME,
     Problem,
+    failures,
     judge,
     warn_of,
 )
@@ -33,16 +33,16 @@ __all__ = [
     "OUT_OF_TIME",
     "Problem",
     "clamped_cells",
+    "failures",
     "inspect_at",
     "judge",
-    "measure_clamping",
-    "measure_rounding",
     "observations",
     "place_points",
     "prepare_validation",
     "require_defined",
     "require_same_data",
     "scatter",
+    "spread_noise",
     "survives_tracing",
     "undefined_priors",
     "validate",

@@ -7,7 +7,7 @@ import numpy as np
 from jaxbf._checks.inputs import inspect_at, place_points, scatter
 from jaxbf._engine import Programs
 from jaxbf._errors import ModelError
-from jaxbf._model import Cells, Density, Part
+from jaxbf._model import Cells, Part
 from jaxbf._model.inputs import flatten
 
 _NUM_POINTS = 256
@@ -62,24 +62,8 @@ def undefined_priors(programs: Programs, part: Part) -> set[str]:
     }
 
 
-def measure_clamping(programs: Programs, cell: Cells, draws: np.ndarray) -> dict[str, Any]:
-    """The diagnostic ``clamped``, from a few of (..., dim) posterior draws."""
-    if not cell.density.graph.shapes["clamped"]:
-        return {}
-    flat = draws.reshape(np.prod(draws.shape[:-1]), -1)
-    flags = _probe(programs, cell, flat[:: len(flat) // _NUM_POINTS or 1], 0.0).clamped
-    site = max(flags, key=lambda name: flags[name].sum())
-    return {"clamped": float(flags[site].mean()), "clamped_site": site}
-
-
 def clamped_cells(programs: Programs, cells: Cells) -> dict[str, np.ndarray]:
     """For each site with a floor, whether it is on it in each cell, if there is no parameter."""
     if not cells.density.graph.shapes["clamped"]:
         return {}
     return inspect_at(programs, cells, np.zeros(0), np.zeros(())).clamped
-
-
-def measure_rounding(density: Density, counts: np.ndarray, num_draws: int) -> dict[str, Any]:
-    """The diagnostic ``rounding``, from the counts of `Density.beyond_range`."""
-    site = density.blocks[int(counts.argmax())].name
-    return {"rounding": float(counts.max() / num_draws), "rounding_site": site}

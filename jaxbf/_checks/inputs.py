@@ -5,21 +5,25 @@ import numpy as np
 from jaxbf._engine import Inspection, Programs
 from jaxbf._errors import ModelError
 from jaxbf._model import Cells, Part
+from jaxbf.core._namespace import Array, namespace
 
 _NUM_TRIES = 512
 _CELLS_AT_ONCE = 65_536
 
 
 def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tuple[np.ndarray, ...]:
-    """Noise and reach for the inspect program: most points span the prior, and some stay near.
+    """`spread_noise` for so many points."""
+    return spread_noise(rng.standard_normal((count, dim)), rng.random((count, 3)), widen)
+
+
+def spread_noise(normal: Array, uniform: Array, widen: Array) -> tuple[Array, Array]:
+    """Noise and reach by which to place points: most span the prior, and some stay near.
 
     With ``widen`` they range much further, in search of a region where the density is positive.
     """
-    noise = rng.standard_normal((count, dim))
-    if widen:
-        noise += rng.standard_normal((count, 1)) * rng.choice([0, 2], (count, 1))
-        noise *= 2.0 ** rng.integers(-2, 3, (count, 1))
-    return noise, np.where(np.arange(count) % 4, np.inf, 1.5)
+    xp, (shift, coin, size) = namespace(normal), uniform.T[..., None]
+    wide = (normal + 7 * (shift - 0.5) * (coin < 0.5)) * 2.0 ** xp.floor(5 * size - 2)
+    return xp.where(widen, wide, normal), np.where(np.arange(len(normal)) % 4, np.inf, 1.5)
 
 
 def inspect_at(

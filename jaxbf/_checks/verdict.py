@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxbf._errors import ReliabilityWarning
 from jaxbf.results._files import storable
 
@@ -111,14 +113,20 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
 }
 
 
-def judge(diagnostics: Mapping[str, Any], min_ess: int = MIN_ESS) -> tuple[Problem, ...]:
-    """The problems that these diagnostics show. A NaN is a failure."""
+def failures(diagnostics: Mapping[str, Any], min_ess: int = MIN_ESS) -> dict[str, np.ndarray]:
+    """For each diagnostic that has a rule, whether it fails, over any cells. A NaN does."""
     bars = {"ess": lambda ess: ess >= min_ess}
-    return tuple(
-        Problem(code, text.format(**diagnostics))
-        for code, (passes, text) in _RULES.items()
-        if code in diagnostics and not bars.get(code, passes)(diagnostics[code])
-    )
+    return {
+        code: np.logical_not(bars.get(code, passes)(diagnostics[code]))
+        for code, (passes, _) in _RULES.items()
+        if code in diagnostics
+    }
+
+
+def judge(diagnostics: Mapping[str, Any], min_ess: int = MIN_ESS) -> tuple[Problem, ...]:
+    """The problems that one cell's diagnostics show."""
+    failed = (code for code, fails in failures(diagnostics, min_ess).items() if fails)
+    return tuple(Problem(code, _RULES[code][1].format(**diagnostics)) for code in failed)
 
 
 OUT_OF_TIME = judge({"out_of_time": 1})

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxbf._model import Density
+from jaxbf._model.graph import lapack_ndim
 
 
 def default_device() -> Any:
@@ -40,21 +41,25 @@ def read_devices(devices: Any) -> tuple[tuple[Any, ...], bool]:
 
 
 def batchable(density: Density, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of a density, made safe to put under ``vmap``.
+    """A function of a density, made safe to put under ``vmap``."""
+    return without_batched_lapack(fn) if density.lapack_ndim else fn
 
-    On a CPU, a batched LAPACK call hands its matrices to XLA's thread pool and waits for them,
-    from a thread of that pool. As many such calls at once as there are cores never return, so
-    densities with linear algebra are mapped one point after another.
+
+def without_batched_lapack(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that, on a CPU, is mapped one row after another if it has linear algebra.
+
+    There a batched LAPACK call hands its matrices to XLA's thread pool and waits for them, from
+    a thread of that pool. As many such calls at once as there are cores never return.
     """
 
-    def one_by_one(*args: Any) -> Any:
+    def safe_fn(*args: Any) -> Any:
         # A custom batching rule cannot close over tracers, so they become its arguments.
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-        flat_fn = jax.custom_batching.sequential_vmap(
-            functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
-        )
+        flat_fn = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+        if lapack_ndim(closed.eqns):
+            flat_fn = jax.custom_batching.sequential_vmap(flat_fn)
         return jax.tree.unflatten(
             jax.tree.structure(shapes), flat_fn(list(closed.consts), *jax.tree.leaves(args))
         )
 
-    return one_by_one if density.lapack_ndim and default_device().platform == "cpu" else fn
+    return safe_fn if default_device().platform == "cpu" else fn

@@ -1,16 +1,17 @@
-"""The work of one lane, for each program: a density joined to the core's mathematics."""
+"""The programs that have a density in them: each is that density joined to the core."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxbf import core
-from jaxbf._engine.devices import batchable
+from jaxbf._engine.devices import batchable, default_device
 from jaxbf._model import Density
 from jaxbf._model.density import JOINT
 from jaxbf.core._blackjax import blackjax
+from jaxbf.core._namespace import wrap_key
 
 SEGMENT = 64
 """Draws in one stretch of a chain: the unit of sampling, of storage and of error estimates."""
@@ -40,17 +41,8 @@ class Inspection(NamedTuple):
     clamped: Any
 
 
-def _key(words: Any) -> Any:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-def inspect(
-    density: Density, args: Sequence[Any], noise: Any, reach: Any, *, explain: bool
-) -> Inspection:
-    """Place a point by the prior's typical range, at most ``reach`` wide, and check it.
-
-    With a ``reach`` of 0 the noise is the point.
-    """
+def _place(density: Density, args: Sequence[Any], noise: Any, reach: Any) -> Any:
+    """A point in the prior's typical range, at most ``reach`` wide; or with 0, the noise."""
 
     def settle(_: Any, position: Any) -> Any:
         centre, spread = density.graph.function("centre", "spread")(position, *args)
@@ -58,7 +50,22 @@ def inspect(
         return jnp.where(jnp.isfinite(position) & (reach > 0), position, noise)
 
     # A site's range can depend on its parents, which each pass moves one generation further.
-    position = jax.lax.fori_loop(0, 3, settle, noise)
+    return jax.lax.fori_loop(0, 3, settle, noise)
+
+
+def _each(density: Density, fn: Callable[..., Any], rows: tuple, vectorized: bool) -> Any:
+    if vectorized:
+        return jax.vmap(batchable(density, fn))(*rows)
+    if len(rows[0]) > 1:
+        return jax.lax.map(lambda row: fn(*row), rows)
+    return jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], rows)))
+
+
+def inspect(
+    density: Density, args: Sequence[Any], noise: Any, reach: Any, *, explain: bool
+) -> Inspection:
+    """Place a point by the prior's typical range, and check it."""
+    position = _place(density, args, noise, reach)
     names = *JOINT, "checked", "valid", "indices", "undefined", "suspect", "clamped"
     results = density.graph.function(*names, *density.observed)(position, *args)
     log_prior, log_likelihood, checked, valid, indices, *signs = results[: len(names)]
@@ -105,49 +112,91 @@ def screen(
     return jax.lax.map(passes, values, batch_size=batch_size)
 
 
-def climb(density: Density, args: Sequence[Any], start: Any, max_steps: Any, tolerance: Any) -> Any:
-    """`core.climb`."""
-    return core.climb(density.log_joint(args), start, max_steps, tolerance)
+def climb(
+    density: Density,
+    args: Sequence[Any],
+    rows: tuple,
+    max_steps: Any,
+    *tolerances: Any,
+    vectorized: bool,
+) -> list[core.Summit]:
+    """`core.climb` from rows of noise and reach, to each of the tolerances."""
+    log_joint = density.log_joint(args)
+
+    def from_start(noise: Any, reach: Any) -> list[core.Summit]:
+        start = _place(density, args, noise, reach)
+        ends = core.climb(log_joint, start, max_steps, jnp.stack(tolerances))
+        return [core.Summit(*end) for end in zip(*ends, strict=True)]
+
+    return _each(density, from_start, rows, vectorized)
 
 
 def advance(
-    density: Density, args: Sequence[Any], key: Any, *state: Any, max_tree_depth: int
+    density: Density,
+    args: Sequence[Any],
+    rows: tuple,
+    *shared: Any,
+    vectorized: bool,
+    **options: Any,
 ) -> tuple[core.Chain, core.Draws]:
-    """`core.advance_chain`, by at most one segment."""
+    """`core.advance_chain` for rows of keys and chains, by at most one segment."""
     log_joint = density.log_joint(args)
-    return core.advance_chain(
-        _key(key), log_joint, *state, capacity=SEGMENT, max_tree_depth=max_tree_depth
-    )
+
+    def one_chain(key: Any, chain: core.Chain) -> Any:
+        return core.advance_chain(
+            wrap_key(key), log_joint, chain, *shared, capacity=SEGMENT, **options
+        )
+
+    return _each(density, one_chain, rows, vectorized)
 
 
 def temper(
     density: Density,
     args: Sequence[Any],
-    key: Any,
-    ladder: Any,
-    tuning: Any,
+    rows: tuple,
+    tuning: core.Tuning,
     base: core.Proposal | None,
-    **options: Any,
+    *,
+    vectorized: bool,
+    max_tree_depth: int,
 ) -> tuple[core.Ladder, core.Sweeps]:
-    """`core.sweep_ladder`, from the prior, or from a reference in whitened coordinates."""
+    """`core.sweep_ladder` for rows of keys and ladders, from the prior or from a reference."""
     if base is None:
-        log_base, integrand = (density.function(args, name) for name in JOINT)
+        path_fns = tuple(density.function(args, name) for name in JOINT)
     else:
-        log_base, integrand = core.reference_path(density.log_joint(args), base)
-    return core.sweep_ladder(
-        _key(key), log_base, integrand, ladder, tuning, capacity=SEGMENT, **options
-    )
+        path_fns = core.reference_path(density.log_joint(args), base)
+    # On a CPU, rungs with linear algebra go one after another: see `batchable`.
+    at_once = vectorized and not (density.lapack_ndim and default_device().platform == "cpu")
+    options = {"capacity": SEGMENT, "max_tree_depth": max_tree_depth, "vectorized": at_once}
+
+    def one_chain(key: Any, ladder: core.Ladder) -> Any:
+        return core.sweep_ladder(wrap_key(key), *path_fns, ladder, tuning, **options)  # type: ignore
+
+    return _each(density, one_chain, rows, vectorized)
 
 
 def bridge(
-    density: Density, args: Sequence[Any], key: Any, proposal: Any, segments: Any, **options: Any
+    density: Density, args: Sequence[Any], rows: tuple, *, vectorized: bool, **options: Any
 ) -> Any:
-    """`core.bridge_log_ratios` for (segment, draw, dim) draws."""
-    draws = segments.reshape(-1, density.dim)
-    log_ratios = core.bridge_log_ratios(
-        _key(key), batchable(density, density.log_joint(args)), proposal, draws, **options
-    )
-    return log_ratios.reshape(*segments.shape[:2], -1)
+    """`core.bridge_log_ratios` for rows of keys, proposals and (n, dim) draws."""
+    log_joint = batchable(density, density.log_joint(args))
+
+    def one_fold(key: Any, proposal: core.Proposal, draws: Any) -> Any:
+        return core.bridge_log_ratios(wrap_key(key), log_joint, proposal, draws, **options)
+
+    return _each(density, one_fold, rows, vectorized)
+
+
+def log_joint(
+    density: Density, args: Sequence[Any], rows: tuple, *, batch_size: int
+) -> tuple[Any, dict[str, Any]]:
+    """The log of prior times likelihood at rows of points, and `Inspection.clamped`."""
+    log_joint_fn = density.log_joint(args)
+
+    def at_point(point: Any) -> Any:
+        return log_joint_fn(point), density.graph.function("clamped")(point, *args)[0]
+
+    return jax.lax.map(batchable(density, at_point), rows[0], batch_size=batch_size)
 
 
 def weigh(
@@ -206,11 +255,6 @@ def evaluate(density: Density, args: Sequence[Any], points: Any, *, name: str) -
     if name == "gradient":
         return jax.vmap(batchable(density, jax.grad(density.log_joint(args))))(points)
     return jax.vmap(batchable(density, lambda x: density.graph.function(name)(x, *args)[0]))(points)
-
-
-def log_joint(density: Density, args: Sequence[Any], points: Any, *, batch_size: int) -> Any:
-    """The log of prior times likelihood, at each of (n, dim) points."""
-    return jax.lax.map(batchable(density, density.log_joint(args)), points, batch_size=batch_size)
 
 
 def summarise(density: Density, args: Sequence[Any], draws: Any) -> tuple[Any, Any, Any]:

@@ -1,15 +1,15 @@
-"""The one place that compiles kernels, and maps lanes on to threads, ``vmap`` and devices."""
+"""The one place that compiles, and that calls programs on threads and devices."""
 
 import functools
 import gc
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -32,7 +32,7 @@ _CPU_BYTES = 2**29
 
 @dataclass(frozen=True)
 class Kernel:
-    """The work of one lane: ``fn(density, args, *lane_inputs, **options)``.
+    """Work that goes straight back to the host, for one cell: ``fn(density, args, *inputs, **options)``.
 
     Attributes
     ----------
@@ -59,9 +59,16 @@ class Kernel:
         )
 
 
+class Compiling(NamedTuple):
+    """The future of a program and of the bytes that a call takes, and its results' shapes."""
+
+    future: Future
+    results: Any
+
+
 @dataclass(frozen=True)
 class Engine:
-    """Devices and a mapping. Arrays go in and come out as NumPy.
+    """Devices and a mapping.
 
     Attributes
     ----------
@@ -99,60 +106,77 @@ class Engine:
         wait(futures)
         return [future.result() for future in futures]
 
-    def prepare(self, kernel: Kernel, cells: Cells, lanes: Any) -> Any:
-        """Start compiling in the background, unless that has been done for these shapes.
+    def compile(self, density: Density, name: Hashable, fn: Any, shapes: tuple) -> Compiling:
+        """Start compiling in the background, unless that has been done for this name and shapes."""
+        leaves, structure = jax.tree.flatten(shapes)
+        key = name, self.devices, structure, tuple(leaves)
+        if key not in density.programs or density.programs[key].future.cancelled():
+            lowered = jax.jit(fn).trace(*shapes).lower()
+            options = _compiler_options(self.devices[0].platform, getattr(name, "effort", 1))
+            future = self.threads.submit(_compile, lowered, options)
+            density.programs[key] = Compiling(future, lowered.out_info)
+        return density.programs[key]
 
-        Returns the future of the program.
-        """
-        cells = self._canonical(kernel, cells)
-        shapes = jax.tree.leaves(self._shapes(kernel, cells, lanes))
-        varying = cells.varying if self._span(kernel) > 1 else None
-        key = (
-            kernel,
-            self.devices,
-            varying,
-            jax.tree.structure(lanes),
-            tuple((leaf.shape, leaf.dtype) for leaf in shapes),
+    def compile_split(
+        self, density: Density, name: Hashable, fn: Any, whole: tuple, split: tuple
+    ) -> Compiling:
+        """`compile` ``fn(*whole, *split)``, with the rows of ``split`` dealt out to the devices."""
+        if len(self.devices) > 1:
+            specs = (*[_WHOLE] * len(whole), *[_SPLIT] * len(split))
+            fn = jax.shard_map(
+                fn, mesh=self._mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False
+            )
+        shapes = (
+            *shapes_of(whole, self._sharding(_WHOLE)),
+            *shapes_of(split, self._sharding(_SPLIT)),
         )
-        programs = cells.density.programs
-        if key not in programs or programs[key].cancelled():
-            options = {} if self.accelerated else _cpu_options(kernel)
-            lowered = self.trace(kernel, cells, lanes).lower()
-            programs[key] = self.threads.submit(_compile, lowered, options)
-        return programs[key]
+        return self.compile(density, name, fn, shapes)
 
-    def trace(self, kernel: Kernel, cells: Cells, lanes: Any) -> Any:
-        """The kernel's program, traced and ready to lower for any platform."""
-        cells = self._canonical(kernel, cells)
-        own = [at in cells.varying for at in range(len(cells.args))]
+    def wait_for(self, compiling: Compiling) -> Any:
+        """The program, once it is compiled."""
+        self.clock.check()
+        if not compiling.future.done() and not wait([compiling.future], self.clock.timeout).done:
+            raise OutOfTime
+        with _explaining_failures():
+            return compiling.future.result()[0]
 
-        def lane_fn(args: tuple, lane: Any) -> Any:
+    def call(self, program: Any, *inputs: Any) -> Any:
+        """A program's results, once they are there. Raises `MemoryError` if it does not fit."""
+        self.clock.check()
+        with _explaining_failures():
+            return jax.block_until_ready(program(*inputs))
+
+    def slots(self, density: Density) -> threading.Semaphore:
+        """Limits the calls that run at once. Batched LAPACK calls may not overlap."""
+        most = _CALLS_IN_FLIGHT if self.accelerated else self.num_threads
+        return threading.Semaphore(1 if density.lapack_ndim > 2 else most)
+
+    def to_device(self, tree: Any, is_split: bool = True) -> Any:
+        """Arrays on the devices, with their rows dealt out or whole on each."""
+        return jax.device_put(tree, self._sharding(_SPLIT if is_split else _WHOLE))
+
+    def prepare(self, kernel: Kernel, cells: Cells, lanes: Any) -> Compiling:
+        """Start compiling a kernel for the inputs of `run`."""
+        span = self._span(kernel)
+
+        def lane_fn(whole: dict, own: dict, lane: Any) -> Any:
+            args = tuple(arg for _, arg in sorted((whole | own).items()))
             return kernel.fn(cells.density, args, *lane, **dict(kernel.options))
 
-        def lone_fn(args: tuple, lane: Any) -> Any:
-            args = tuple(arg[0] if varies else arg for arg, varies in zip(args, own, strict=True))
-            return jax.tree.map(
-                lambda x: x[None], lane_fn(args, jax.tree.map(lambda x: x[0], lane))
-            )
+        def program(whole: dict, *split: Any) -> Any:
+            if kernel.width > 1:
+                return jax.vmap(batchable(cells.density, functools.partial(lane_fn, whole)))(*split)
+            results = lane_fn(whole, *jax.tree.map(lambda x: x[0], split))
+            return jax.tree.map(lambda x: x[None], results)
 
-        program: Any = lane_fn
-        if kernel.width > 1:
-            axes = tuple(0 if varies else None for varies in own)
-            program = jax.vmap(batchable(cells.density, lane_fn), in_axes=(axes, 0))
-        if len(self.devices) > 1:
-            program = jax.shard_map(
-                program if kernel.width > 1 else lone_fn,
-                mesh=self._mesh,
-                in_specs=(tuple(_SPLIT if varies else _WHOLE for varies in own), _SPLIT),
-                out_specs=_SPLIT,
-                check_vma=False,
-            )
-        return jax.jit(program).trace(*self._shapes(kernel, cells, lanes))
+        whole, own = cells.by_position()
+        split = jax.tree.map(lambda x: _shape((span, *x.shape[1:]), x.dtype, None), (own, lanes))
+        return self.compile_split(cells.density, kernel, program, (whole,), split)
 
     def run(
         self, kernel: Kernel, cells: Cells, lanes: Any, select: Callable[[Any], Any] = lambda x: x
     ) -> Any:
-        """Run a kernel with one lane for each cell, in calls that are halved until they fit.
+        """Run a kernel on NumPy arrays, a lane for each cell, in calls that are halved to fit.
 
         Parameters
         ----------
@@ -164,56 +188,39 @@ class Engine:
         while True:
             fitted = self._shrunk.get((kernel, cells.density), kernel)
             smaller = fitted.halved()
-            self.clock.check()
             try:
                 compiling = self.prepare(fitted, cells, lanes)
-                if not wait([compiling], self.clock.timeout).done:
-                    raise OutOfTime
-                program, num_bytes = compiling.result()
-                if num_bytes <= self.memory or smaller is None:
+                program = self.wait_for(compiling)
+                if compiling.future.result()[1] <= self.memory or smaller is None:
                     return self._call(program, fitted, cells, lanes, select)
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    _blame_the_model(error)
-                    raise
+            except MemoryError:
                 if smaller is None:
-                    raise MemoryError(
-                        f"One chain of this model does not fit in the memory of {self.devices[0]}. "
-                        "Free that device, or use a larger one."
-                    ) from error
+                    raise
             self._shrunk[kernel, cells.density] = smaller
 
     def _call(
         self, program: Any, kernel: Kernel, cells: Cells, lanes: Any, select: Callable[[Any], Any]
     ) -> Any:
-        cells, span = self._canonical(kernel, cells), self._span(kernel)
-        shared = {at: arg for at, arg in enumerate(cells.args) if at not in cells.varying}
+        (whole, own), span = cells.by_position(), self._span(kernel)
         if cells.size > span:
-            shared = jax.device_put(shared, self._sharding(_WHOLE))
-        leaves, structure = jax.tree.flatten(lanes)
+            whole = self.to_device(whole, is_split=False)
+        leaves, structure = jax.tree.flatten((own, lanes))
         shapes, result_structure = jax.tree.flatten(select(program.out_info))
-        skip = int(span > 1)
-        results = [np.empty((cells.size, *leaf.shape[skip:]), leaf.dtype) for leaf in shapes]
-        # Batched LAPACK calls may not overlap: see `batchable`.
-        most = _CALLS_IN_FLIGHT if self.accelerated else self.num_threads
-        slots = threading.Semaphore(1 if cells.density.lapack_ndim > 2 else most)
+        results = [np.empty((cells.size, *leaf.shape[1:]), leaf.dtype) for leaf in shapes]
+        slots = self.slots(cells.density)
 
         def call(start: int) -> None:
             stop = min(start + span, cells.size)
-            rows: Any = slice(start, stop) if skip else start
+            rows: Any = slice(start, stop)
             if stop - start < span:
                 rows = np.minimum(np.arange(start, start + span), stop - 1)
-            args = tuple(
-                shared[at] if at in shared else arg[rows] for at, arg in enumerate(cells.args)
-            )
             with slots:
-                self.clock.check()
-                outputs = program(args, jax.tree.unflatten(structure, [x[rows] for x in leaves]))
+                outputs = self.call(program, whole, *structure.unflatten([x[rows] for x in leaves]))
                 for result, output in zip(results, jax.tree.leaves(select(outputs)), strict=True):
-                    result[start:stop] = np.asarray(output)[: stop - start] if skip else output
+                    result[start:stop] = np.asarray(output)[: stop - start]
 
         self.each(call, range(0, cells.size, span))
-        return jax.tree.unflatten(result_structure, results)
+        return result_structure.unflatten(results)
 
     def _span(self, kernel: Kernel) -> int:
         return kernel.width * len(self.devices)
@@ -226,27 +233,30 @@ class Engine:
         # A lone device is the default one, for as long as the engine is open.
         return NamedSharding(self._mesh, spec) if len(self.devices) > 1 else None
 
-    def _shapes(self, kernel: Kernel, cells: Cells, lanes: Any) -> tuple[tuple, Any]:
-        lead = (self._span(kernel),) if self._span(kernel) > 1 else ()
-        split, whole = self._sharding(_SPLIT), self._sharding(_WHOLE)
 
-        def shape(array: np.ndarray, per_lane: bool = True) -> Any:
-            extent = (*lead, *array.shape[1:]) if per_lane else array.shape
-            return jax.ShapeDtypeStruct(extent, array.dtype, sharding=split if per_lane else whole)
+def shapes_of(tree: Any, sharding: Any = None) -> Any:
+    """What compiling needs to know of some arrays."""
+    return jax.tree.map(lambda x: _shape(x.shape, x.dtype, sharding), tree)
 
-        args = tuple(shape(arg, at in cells.varying) for at, arg in enumerate(cells.args))
-        return args, jax.tree.map(shape, lanes)
 
-    def _canonical(self, kernel: Kernel, cells: Cells) -> Cells:
-        """Give every lane its own scalars, so that one program serves whichever of them vary."""
-        if self._span(kernel) == 1:
-            return cells
-        scalars = {at for at, arg in enumerate(cells.args) if arg.ndim == 0}
-        args = tuple(
-            np.broadcast_to(arg, cells.size) if at in scalars else arg
-            for at, arg in enumerate(cells.args)
-        )
-        return replace(cells, args=args, varying=cells.varying | scalars)
+@functools.lru_cache(4096)
+def _shape(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    # After a program's first call, JAX raises the second kind.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise MemoryError(
+                f"The chains of this model do not fit in the memory of {default_device()}. Free "
+                "that device, use a larger one, or lower NUTS(num_chains=)."
+            ) from error
+        _blame_the_model(error)
+        raise
 
 
 def _blame_the_model(error: Exception) -> None:
@@ -273,8 +283,11 @@ def _compile(lowered: Any, options: dict[str, Any]) -> tuple[Any, int]:
     return program, use.temp_size_in_bytes + use.argument_size_in_bytes + use.output_size_in_bytes
 
 
-def _cpu_options(kernel: Kernel) -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_backend_optimization_level": kernel.effort}
+def _compiler_options(platform: str, effort: int) -> dict[str, Any]:
+    if platform != "cpu":
+        # Trying out several versions of each matrix product takes longer than it saves.
+        return {"xla_gpu_autotune_level": 0} if platform == "gpu" else {}
+    options: dict[str, Any] = {"xla_backend_optimization_level": effort}
     if jax.__version_info__ < (0, 11):
         # The older code generator, where it still exists, compiles in about half the time.
         options["xla_cpu_use_fusion_emitters"] = False
@@ -295,6 +308,8 @@ def open_engine(
     clock = Clock(max_seconds)
     devices = tuple(devices) or (default_device(),)
     vectorized = chain_method == "vectorized" if chain_method else devices[0].platform != "cpu"
+    # Threads fill the cores of a CPU, however many devices it has been cut into.
+    devices = devices if vectorized else devices[:1]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = ThreadPoolExecutor(cores, thread_name_prefix="jaxbf")
     thresholds = gc.get_threshold()

@@ -3,6 +3,7 @@
 Shapes depend on the model and never on the number of draws, so running longer compiles nothing.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,17 +11,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbf import core
 from jaxbf._engine import kernels
+from jaxbf._engine.batch import Block, LaneKernel, ThreadedBlock, VectorizedBlock
 from jaxbf._engine.kernels import SEGMENT
 from jaxbf._engine.mapping import Engine, Kernel
 from jaxbf._model import Cells, Density
 from jaxbf._model.density import JOINT
-from jaxbf.core._bridge import NUM_PROPOSALS
+from jaxbf.core._bridge import NUM_FOLDS
+from jaxbf.core._gaussian import proposal_rank
 
 BUNDLE = 8
-"""Segments in one lane of the programs that evaluate draws."""
-_MOST_CHAINS = _SCREENED_AT_ONCE = 8192
+"""Segments in one lane of the program that reweights."""
+POINTS = 256
+"""Points in one call of the program that evaluates them."""
+_SCREENED_AT_ONCE = 8192
+_MAX_WIDTH = 2**14
+_CPU_BLOCK_BYTES = 2**33
+# Each narrower block is so many times narrower, since each width is compiled for.
+_WIDTH_RATIO = 8
 
 
 def _fit(budget: int, size: int, most: int) -> int:
@@ -38,12 +46,12 @@ class Programs:
 
     Attributes
     ----------
-    many
-        Whether the job has lanes enough to fill an accelerator.
+    num_cells
+        The most cells of one density that the job is expected to sample.
     """
 
     engine: Engine
-    many: bool = False
+    num_cells: int = 1
 
     def chunk(self, num_segments: int = 0) -> int:
         """The cells that the reweighting program takes at once: fewer, for a very large pool."""
@@ -55,18 +63,40 @@ class Programs:
         """The reweighted cells that are saved, or given to one process, at a time."""
         return 4 * self.chunk()
 
-    @property
-    def most_lanes(self) -> int:
-        """The chains that fill the accelerators."""
-        return _MOST_CHAINS * len(self.engine.devices)
+    def capacity(self, density: Density, num_chains: int, num_draws: int) -> int:
+        """The cells to put under ``vmap``, if each stores so many draws.
 
-    def _width(self, size: int, few: int, many: int) -> int:
+        A sweep that does not fit is cut into equal blocks. The estimate of memory is rough: a
+        block that runs out is halved.
+        """
+        dim, engine = density.dim, self.engine
+        chains = num_chains * (16 * _footprint(density) + 4 * SEGMENT * dim)
+        numbers = chains + 6 * num_draws * (dim + 4) + 32 * dim * proposal_rank(dim)
+        memory = 2 * engine.memory * len(engine.devices) if engine.accelerated else _CPU_BLOCK_BYTES
+        most = min(max(memory // (8 * numbers), 1), _MAX_WIDTH * len(engine.devices))
+        return most if self.num_cells <= most else -(-self.num_cells // -(-self.num_cells // most))
+
+    def width(self, size: int, most: int) -> int:
+        """The rows of a block of so many cells, from the few widths that the job compiles for."""
+        if not self.engine.vectorized:
+            return size
+        least = min(16 if self.engine.accelerated else 2, most)
+        width = max(min(self.num_cells, most), size, least)
+        while width > least and width // _WIDTH_RATIO >= size:
+            width = max(width // _WIDTH_RATIO, least)
+        # Four sizes to each doubling let sweeps of like size share their programs.
+        unit = math.lcm(1 << max(width.bit_length() - 3, 0), len(self.engine.devices))
+        return -(-width // unit) * unit
+
+    def open_block(self, cells: Cells, streams: np.ndarray, width: int) -> Block:
+        kind = VectorizedBlock if self.engine.vectorized else ThreadedBlock
+        return kind(self.engine, cells, streams, np.ones(cells.size, bool), width)
+
+    def _width(self, size: int, most: int) -> int:
         if not self.engine.vectorized:
             return 1
-        if not self.engine.accelerated:
-            return max(_fit(2**20, size, 16), 2)
         # A program holds some tens of arrays of this size. Its own analysis has the last word.
-        return max(_fit(self.engine.memory // 64, size, many if self.many else few), 2)
+        return max(_fit(self.engine.memory // 64, size, most), 2)
 
     def _batch(self, size: int, most: int) -> int:
         """Points under one inner ``vmap``: on a CPU, as many as stay in the cache."""
@@ -88,32 +118,45 @@ class Programs:
         positions = np.broadcast_to(position, (shared.size, len(position)))
         return self.engine.run(kernel, shared, (positions, *lanes)).ravel()[: cells.size]
 
-    def climb(self, density: Density) -> Kernel:
-        width = self._width(_footprint(density) + 16 * density.dim, 512, _MOST_CHAINS)
-        return Kernel(
-            kernels.climb, width=width, effort=int(density.graph.work(JOINT, [0])[0] > 2**15)
-        )
+    def _lanes(self, fn: Callable[..., Any], count: int, effort: int, **options: Any) -> LaneKernel:
+        """A kernel for so many rows under ``vmap``, or on threads for one at a time."""
+        options["vectorized"] = self.engine.vectorized
+        return LaneKernel(fn, count if self.engine.vectorized else 1, (*options.items(),), effort)
 
-    def advance(self, density: Density, max_tree_depth: int) -> Kernel:
-        width = self._width(_footprint(density) + SEGMENT * density.dim, 512, _MOST_CHAINS)
-        return Kernel(kernels.advance, (("max_tree_depth", max_tree_depth),), width, effort=2)
+    def climb(self, block: Block) -> LaneKernel:
+        effort = int(block.cells.density.graph.work(JOINT, [0])[0] > 2**15)
+        is_idle = self.engine.accelerated and block.width <= 256
+        kernel = self._lanes(kernels.climb, 32 if is_idle else 4, effort)
+        # On threads, a call of a few climbs costs less than a few calls.
+        return kernel._replace(num_lanes=max(kernel.num_lanes, 4))
 
-    def temper(self, density: Density, num_rungs: int, max_tree_depth: int) -> Kernel:
-        width = self._width(num_rungs * (_footprint(density) + 32 * density.dim), 128, 1024)
-        # On a CPU, rungs with linear algebra go one after another: see `batchable`.
-        at_once = self.engine.vectorized and (self.engine.accelerated or not density.lapack_ndim)
-        options = (("max_tree_depth", max_tree_depth), ("vectorized", at_once))
-        return Kernel(kernels.temper, options, width, effort=2)
+    def advance(self, num_chains: int, max_tree_depth: int, use_nuts: bool) -> LaneKernel:
+        options = {"max_tree_depth": max_tree_depth, "use_nuts": use_nuts}
+        return self._lanes(kernels.advance, num_chains, 2, **options)
 
-    def bridge(self, density: Density, warp: bool, num_segments: int) -> Kernel:
-        # In few dimensions the proposal fits so well that the first draws are more than enough.
-        count = NUM_PROPOSALS if density.dim > 16 else 3
-        size = 2 * (1 + count) * _footprint(density)
-        batch = self._batch(size, num_segments * SEGMENT)
-        width = self._width(batch * size + num_segments * SEGMENT * density.dim, 32, 128)
-        return Kernel(
-            kernels.bridge, (("num_proposals", count), ("warp", warp), ("batch_size", batch)), width
-        )
+    def temper(self, num_chains: int, max_tree_depth: int) -> LaneKernel:
+        return self._lanes(kernels.temper, num_chains, 2, max_tree_depth=max_tree_depth)
+
+    def bridge(self, block: Block, warp: bool, num_proposals: int, num_draws: int) -> LaneKernel:
+        """For folds of so many draws."""
+        size = 2 * (1 + num_proposals) * _footprint(block.cells.density)
+        batch_size = self._share(block, NUM_FOLDS, size, num_draws & -num_draws)
+        options = {"num_proposals": num_proposals, "warp": warp, "batch_size": batch_size}
+        return self._lanes(kernels.bridge, NUM_FOLDS, 1, **options)
+
+    def points(self, block: Block) -> LaneKernel:
+        """For the log joint at rows of points."""
+        density = block.cells.density
+        batch_size = self._share(block, 1, 8 * _footprint(density), POINTS)
+        effort = int(density.graph.work(JOINT, [0])[0] > 2**9)
+        return LaneKernel(kernels.log_joint, POINTS, (("batch_size", batch_size),), effort)
+
+    def _share(self, block: Block, num_lanes: int, size: int, most: int) -> int:
+        """`_batch`, where under ``vmap`` all the lanes of a block share the device."""
+        if not self.engine.vectorized:
+            return self._batch(size, most)
+        budget = self.engine.memory // 128 * len(self.engine.devices)
+        return _fit(budget, block.width * num_lanes * size, most)
 
     def weigh(
         self, cells: Cells, start: int, stop: int, segments: np.ndarray, log_mixture: np.ndarray
@@ -127,7 +170,7 @@ class Programs:
         rows = np.minimum(np.arange(start, start + chunk), stop - 1)
         shared = replace(cells.take(rows), varying=frozenset(), size=len(segments))
         lanes = segments, log_mixture, np.full(len(segments), stop - start)
-        return Kernel(kernels.weigh, options, self._width(size, 64, 64)), shared, lanes
+        return Kernel(kernels.weigh, options, self._width(size, 64)), shared, lanes
 
     def weigh_cells(
         self, cells: Cells, segments: np.ndarray, log_mixture: np.ndarray, raw: bool = False
@@ -160,32 +203,20 @@ class Programs:
         results = self.engine.run(kernel, cell.take(np.zeros(len(lanes), int)), (lanes,))
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(points)], results)
 
-    def log_joint_call(self, cells: Cells, points: np.ndarray) -> tuple[Kernel, Cells, tuple]:
-        """The kernel and its inputs for `log_joint`."""
-        size, length = _footprint(cells.density), 4 * SEGMENT
-        batch = self._batch(8 * size, length)
-        width = self._width(batch * size + length * cells.density.dim, 32, 4096)
-        lanes = np.concatenate([bundle(own, length) for own in points])
-        owners = np.repeat(np.arange(cells.size), len(lanes) // cells.size)
-        effort = int(cells.density.graph.work(JOINT, [0])[0] > 2**9)
-        kernel = Kernel(kernels.log_joint, (("batch_size", batch),), width, effort)
-        return kernel, cells.take(owners), (lanes,)
-
-    def log_joint(self, cells: Cells, points: np.ndarray) -> np.ndarray:
-        """The log joint of each cell at its (cell, n, dim) points, or of one at (n, dim) points."""
-        by_cell = points.reshape(cells.size, -1, points.shape[-1])
-        results = self.engine.run(*self.log_joint_call(cells, by_cell)).reshape(cells.size, -1)
-        return results[:, : by_cell.shape[1]].reshape(points.shape[:-1])
+    def log_joint(self, cell: Cells, points: np.ndarray) -> np.ndarray:
+        """One cell's log joint at (n, dim) points."""
+        block = ThreadedBlock(self.engine, cell, np.zeros(1, np.uint64), np.ones(1, bool), 1)
+        return block.fetch(block.run(self.points(block), (points[None],))[0])[0]
 
     def spot_check(self, cell: Cells, points: np.ndarray) -> np.ndarray:
         """`log_joint` at a few (n, dim) points, compiled as soon as can be."""
         kernel = Kernel(kernels.log_joint, (("batch_size", 1),), effort=0)
-        lanes = cell.take(np.zeros(len(points), int)), (points[:, None],)
-        return self.engine.run(kernel, *lanes)[:, 0]
+        lanes = cell.take(np.zeros(len(points), int)), ((points[:, None],),)
+        return self.engine.run(kernel, *lanes)[0][:, 0]
 
     def summarise(self, cell: Cells, draws: np.ndarray) -> tuple[np.ndarray, ...]:
         """R-hat, bulk ESS and tail ESS of (quantity, chain, draw) values."""
-        kernel = Kernel(kernels.summarise, width=self._width(draws[0].size, 256, 256))
+        kernel = Kernel(kernels.summarise, width=self._width(draws[0].size, 256))
         return self.engine.run(kernel, cell.take(np.zeros(len(draws), int)), (draws,))
 
 
@@ -194,9 +225,3 @@ def bundle(rows: np.ndarray, size: int = BUNDLE) -> np.ndarray:
     if missing := -len(rows) % size:
         rows = np.concatenate([rows, np.repeat(rows[-1:], missing, axis=0)])
     return rows.reshape(-1, size, *rows.shape[1:])
-
-
-def blank_gaussian(count: int, dim: int, rank: int) -> core.Gaussian:
-    """``count`` standard normal distributions."""
-    zeros = np.zeros((count, dim))
-    return core.Gaussian(zeros, zeros + 1, np.zeros((count, dim, rank)), np.ones((count, rank)))

@@ -1,1 +1,1 @@
-"""The verbs on one or a few models, and the machinery that a sweep shares with them."""
+"""The host loop: which cells are sampled, for how long, and where their estimates go."""

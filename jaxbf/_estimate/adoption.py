@@ -8,7 +8,7 @@ import numpy as np
 from jaxbf import core
 from jaxbf._checks import scatter
 from jaxbf._errors import ModelError
-from jaxbf._estimate.job import Job
+from jaxbf._estimators.job import Job
 from jaxbf._model import Part
 from jaxbf._model.readout import join
 from jaxbf._model.sites import transform_of

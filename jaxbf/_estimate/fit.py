@@ -9,23 +9,16 @@ import jax
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import (
-    MAX_DIVERGENT,
-    OUT_OF_TIME,
-    judge,
-    measure_clamping,
-    measure_rounding,
-    survives_tracing,
-    validate,
-    warn_of,
-)
-from jaxbf._engine import SEGMENT, OutOfTime, Programs, open_engine
+from jaxbf._checks import MAX_DIVERGENT, OUT_OF_TIME, judge, survives_tracing, validate, warn_of
+from jaxbf._engine import POINTS, SEGMENT, Block, OutOfTime, Programs, open_engine
 from jaxbf._errors import ModelError
-from jaxbf._estimate import adoption, starts
-from jaxbf._estimate import chains as sampling
-from jaxbf._estimate.funnels import Funnel, non_centre
-from jaxbf._estimate.job import Job, open_job
-from jaxbf._model import Model, Part, trace_models
+from jaxbf._estimate import adoption
+from jaxbf._estimate.anchors import GivenDraws
+from jaxbf._estimators import monitor, policy, starts
+from jaxbf._estimators.chains import Chains, advance, prepare_sampling, take_smaller_steps, warm_up
+from jaxbf._estimators.funnels import Funnel, non_centre
+from jaxbf._estimators.job import Job, open_job
+from jaxbf._model import Cells, Model, Part, trace_models
 from jaxbf._settings import NUTS
 from jaxbf.results import Posterior
 
@@ -87,7 +80,7 @@ class Fit(Posterior):
         warn_of(result.problems)
         return result
 
-    def positions_for(self, job: Job, part: Part) -> np.ndarray:
+    def draws_for(self, job: Job, part: Part) -> GivenDraws:
         """Internal: the draws, for a fresh trace of the model."""
         if part.cells.density.blocks != self.part.cells.density.blocks:
             raise ModelError(
@@ -104,7 +97,8 @@ class Fit(Posterior):
                     f"The data or priors of {self.model.name} have changed since it was fitted. "
                     "Fit it again."
                 )
-        return self.positions
+        divergent = self.diagnostics["divergent"]
+        return GivenDraws(self.positions, divergent, self.is_proven, self.is_vetted)
 
     def summary(self) -> "pd.DataFrame":
         """A row for each scalar: moments, quantiles, rank-normalised R-hat, ESS, divergences."""
@@ -170,44 +164,66 @@ def fit(
         part = trace_for_sampling(job, model)
         while True:
             try:
-                draws, is_cut_short = _sample(job, part)
+                positions, diverging, is_cut_short = _sample(job, part)
                 break
             except Funnel as funnel:
                 part = trace_for_sampling(job, part.model.non_centring(funnel.sites))
-        result = _assemble(job, model, part, draws.position, draws.diverging, job.seed)
+        result = _assemble(job, model, part, positions, diverging, job.seed)
     if is_cut_short:
         result = replace(result, problems=(OUT_OF_TIME[0].text, *result.problems))
     warn_of(result.problems)
     return result
 
 
-def _sample(job: Job, part: Part) -> tuple[core.Draws, bool]:
-    """The draws, and whether the time ran out before they were complete."""
+def _sample(job: Job, part: Part) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Positions, divergences, and whether the time ran out before they were complete."""
     num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
     job.plan(job.num_chains * (job.effort.num_warmup + num_samples))
     # A stream that no estimator uses, so that draws added later are not these over again.
-    chains = sampling.Chains(part.cells, job.stream(2**32), job.sampler.target_accept_prob)
-    sampling.prepare_sampling(job, part.cells)
-    starts.start(job, [chains])
-    if chains.state is None:
+    block = job.lone_block(part.cells, 2**32)
+    starts.prepare_search(job, block)
+    prepare_sampling(job, block)
+    chains, is_found = starts.search(job, block)
+    if not is_found.all():
         raise ModelError(f"{part.model.name}: {judge({'starts': 0})[0].text}")
-    for _ in range(sampling.MAX_REPAIRS + 1):
-        pieces = []
+    for _ in range(policy.MAX_REPAIRS + 1):
+        pieces: list[tuple[np.ndarray, np.ndarray]] = []
         try:
             with job.clock.enforced():
-                sampling.warm_up(job, [chains])
-                for done in range(0, num_samples, SEGMENT):
-                    count = min(SEGMENT, num_samples - done)
-                    pieces += sampling.advance(job, [chains], count, gradients=False)
+                chains, _ = warm_up(job, block, chains)
+                chains = draw_into(pieces, job, block, chains, num_samples)
         except OutOfTime:
-            pieces = pieces or sampling.advance(job, [chains], _FEWEST_SAMPLES, gradients=False)
-            return sampling.join_draws(pieces), True
-        draws = sampling.join_draws(pieces)
-        if draws.diverging.mean() <= MAX_DIVERGENT or job.clock.is_late:
+            if not pieces:
+                draw_into(pieces, job, block, chains, _FEWEST_SAMPLES)
+            return *join_draws(pieces), True
+        positions, diverging = join_draws(pieces)
+        if diverging.mean() <= MAX_DIVERGENT or job.clock.is_late:
             break
         non_centre(part.cells.density)
-        chains.take_smaller_steps()
-    return draws, False
+        chains = take_smaller_steps(block, chains)
+    return positions, diverging, False
+
+
+def draw_into(pieces: list, job: Job, block: Block, chains: Chains, num_draws: int) -> Chains:
+    """Advance one cell's chains, and append each segment's positions and divergences to a list."""
+    for done in range(0, num_draws, SEGMENT):
+        count = min(SEGMENT, num_draws - done)
+        chains, draws = advance(job, block, chains, num_draws=count)
+        pieces.append([x[0, :, :count] for x in block.fetch((draws.position, draws.diverging))])
+    return chains
+
+
+def join_draws(pieces: list) -> tuple[np.ndarray, np.ndarray]:
+    """The (chain, draw, dim) positions and (chain, draw) divergences of `draw_into`."""
+    positions, diverging = (np.concatenate(x, axis=1) for x in zip(*pieces, strict=True))
+    return positions, diverging
+
+
+def measure_clamping(job: Job, cell: Cells, draws: np.ndarray) -> dict[str, Any]:
+    """The diagnostic ``clamped``, from a few of (..., dim) posterior draws."""
+    flat, block = draws.reshape(-1, cell.density.dim), job.lone_block(cell, 0)
+    few = block.put_arrays(flat[np.arange(POINTS) * len(flat) // POINTS])
+    return monitor.name_sites(cell.density, monitor.clamping(job, block, few))
 
 
 def trace_for_sampling(job: Job, model: Any) -> Part:
@@ -247,10 +263,14 @@ def _assemble(
     length = max(shape[1] // 64, 1)
     stretches = scores[:, shape[1] % length :].reshape(shape[0], -1, length, density.dim)
     moments = (np.mean(stretches**power, axis=2).transpose(2, 0, 1) for power in (1, 2))
-    diagnostics = {"num_draws": math.prod(shape), "divergent": float(diverging.mean())}
-    diagnostics |= sampling.convergence(density, *moments)
-    diagnostics |= measure_rounding(density, density.beyond_range(positions), math.prod(shape))
-    diagnostics |= measure_clamping(job.programs, part.cells, positions)
+    diagnostics: dict[str, Any] = {
+        "num_draws": math.prod(shape),
+        "divergent": float(diverging.mean()),
+    }
+    with np.errstate(invalid="ignore", divide="ignore"):
+        found = monitor.convergence(*moments)
+    found |= monitor.rounding(density.beyond_range(positions), math.prod(shape))
+    diagnostics |= monitor.name_sites(density, found) | measure_clamping(job, part.cells, positions)
     problems = tuple(problem.text for problem in judge(diagnostics))
     for array in (positions, diverging, *jax.tree.leaves(draws)):
         array.flags.writeable = False

@@ -8,13 +8,10 @@ import numpy as np
 from jaxbf import core
 from jaxbf._checks import judge
 from jaxbf._engine import SEGMENT, bundle
-from jaxbf._estimate.anchor import Anchor
-from jaxbf._estimate.job import Job
-from jaxbf._estimate.ledger import WEIGHTED
+from jaxbf._estimate.anchors import KeptDraws
+from jaxbf._estimators import policy
+from jaxbf._estimators.job import Job
 from jaxbf._model import Cells
-
-_MIN_EFFICIENCY = 0.3
-_MAX_PARETO_K = 0.5
 
 
 class PooledCells(NamedTuple):
@@ -51,7 +48,7 @@ def prepare_reweighting(job: Job, cells: Cells) -> None:
 class Mixture:
     """Sound anchors, with their constants reconciled.
 
-    A weighted anchor stands in the mixture as its envelope, whose constant is known to be 1.
+    A weighted anchor stands in the mixture as its proposal, whose constant is known to be 1.
 
     Attributes
     ----------
@@ -60,25 +57,20 @@ class Mixture:
         reach where no anchor goes, and no weight would show it: nothing is reweighted.
     """
 
-    def __init__(self, job: Job, targets: Cells, anchors: Mapping[int, Anchor]) -> None:
+    def __init__(self, job: Job, targets: Cells, anchors: Mapping[int, KeptDraws]) -> None:
         self._job = job
         self.cells, self.anchors = np.array(list(anchors)), list(anchors.values())
-        kept = [np.concatenate(anchor.tally.kept, axis=1) for anchor in self.anchors]
-        self._segments = np.concatenate([draws.reshape(-1, *draws.shape[2:]) for draws in kept])
-        counts = np.array([draws.shape[0] * draws.shape[1] for draws in kept])
+        kept = [anchor.draws for anchor in self.anchors]
+        self._segments, counts = np.concatenate(kept), np.array([len(draws) for draws in kept])
         self._num_draws = counts * SEGMENT
         self._membership = np.repeat(np.eye(len(kept)), counts, axis=0)
 
         # One more column for each anchor holds the error of the draws that were not kept.
-        self._has_chains = np.array([anchor.route != WEIGHTED for anchor in self.anchors])
+        self._has_chains = np.array([anchor.draw_density is None for anchor in self.anchors])
         log_ml, variance = (
             np.array([(a.log_ml, a.variance) for a in self.anchors]).T * self._has_chains
         )
-        pooled = [
-            np.zeros(d.shape[1]) if a.route == WEIGHTED else a.influence[:, : d.shape[1]].ravel()
-            for a, d in zip(self.anchors, kept, strict=True)
-        ]
-        influence = self._membership.T * np.concatenate(pooled)
+        influence = self._membership.T * np.concatenate([a.influence for a in self.anchors])
         rest = variance - np.sum(influence**2, axis=1)
         influence = np.hstack([influence, np.diag(np.sqrt(np.maximum(rest, 0)))])
         self._owner = np.vstack([self._membership, np.eye(len(kept))])
@@ -94,7 +86,7 @@ class Mixture:
         self.has_walls = not np.isfinite(log_densities).all()
         log_densities[~np.isfinite(log_densities)] = -np.inf
         for at in np.flatnonzero(~self._has_chains):
-            log_densities[at] = self.anchors[at].tally.envelope.log_density(self._segments)
+            log_densities[at] = self.anchors[at].draw_density.log_density(self._segments)
         log_mixture = core.mixture_log_density(log_densities, log_ml, self._num_draws)
         own = self._combine(core.sum_segments(log_densities - log_mixture))
         self._log_ml, self._influence, tension = core.reconcile_anchors(log_ml, influence, own)
@@ -119,7 +111,7 @@ class Mixture:
             pieces.append(
                 self._reweight(targets.take(rows), None if cells is None else cells[rows])
             )
-            self._job.report(0)
+            self._job.report()
         return PooledCells(*map(np.concatenate, zip(*pieces, strict=True)))
 
     def reweight_roughly(self, targets: Cells, anchors: np.ndarray) -> np.ndarray:
@@ -130,7 +122,7 @@ class Mixture:
         weights, finite = self._job.programs.weigh_cells(
             targets, self._segments[draws][None], self._log_mixture[draws][None]
         )
-        self._job.report(0)
+        self._job.report()
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.where(finite, weights.log_peak + np.log(weights.total), np.nan)[:, 0]
 
@@ -142,8 +134,8 @@ class Mixture:
             self.has_walls |= not finite.all()
         result = self._combine(weights)
         log_ml, own, share = result.log_ml, result.influence, result.share
-        covered = (result.ess >= _MIN_EFFICIENCY * share @ self._num_draws) & (
-            result.pareto_k <= _MAX_PARETO_K
+        covered = (result.ess >= policy.MIN_POOL_EFFICIENCY * share @ self._num_draws) & (
+            result.tail_index <= policy.MAX_POOL_TAIL_INDEX
         )
         covered &= finite.all() and not self.has_walls
         # A weighted anchor is reweighted like any other cell, if the pool covers it.

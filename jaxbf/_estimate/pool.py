@@ -7,24 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxbf._checks import OUT_OF_TIME, judge
-from jaxbf._estimate.anchor import Anchor
+from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.interpolation import can_interpolate, interpolate
-from jaxbf._estimate.job import Job
-from jaxbf._estimate.ledger import (
-    COLUMNS,
-    DIAGNOSTICS,
-    REWEIGHTED,
-    Entry,
-    entry_of,
-)
 from jaxbf._estimate.mixture import Mixture, PooledCells
-from jaxbf._estimate.planning import landmarks, ranks
+from jaxbf._estimate.plan import landmarks, ranks
+from jaxbf._estimate.table import COLUMNS, Entry, entry_of
+from jaxbf._estimators import policy
+from jaxbf._estimators.contract import REWEIGHTED
 from jaxbf._model import Cells, Part
-
-_MAX_POOLED_ANCHORS = 64
-_NUM_SCOUTS = 96
-# Aiming a little past the target makes another round unlikely.
-_MARGIN = 0.92
 
 
 class Pool:
@@ -33,19 +23,24 @@ class Pool:
     A cell is an *anchor*, with draws of its own, or is *reweighted* from the anchors' draws.
     Rounds look only at a few *scouts* among the reweighted cells, until those are satisfied.
     Without ``share_draws`` every cell is an anchor.
+
+    Attributes
+    ----------
+    rows
+        Each anchor's row of ``anchors``, which ``add_fn`` gives for some cells; -1 for others.
     """
 
     def __init__(
-        self, job: Job, part: Part, make_anchor: Callable[[int], Anchor], share_draws: bool
+        self, anchors: Anchors, part: Part, add_fn: Callable[[Cells], np.ndarray], share_draws: bool
     ) -> None:
-        self.job, self.part, self._make_anchor = job, part, make_anchor
+        self.job, self.anchors, self.part, self._add_fn = anchors.job, anchors, part, add_fn
         self._share_draws, size = share_draws, part.cells.size
         self.columns = {name: np.full(size, np.nan) for name in COLUMNS}
         self.log_ml, self.variance = self.columns["log_ml"], self.columns["variance"]
         self.columns["route"][:] = REWEIGHTED
         self.problems: dict[int, Any] = {}
         self.sampled = np.zeros(size, bool)
-        self.anchors: dict[int, Anchor] = {}
+        self.rows = np.full(size, -1)
         self._uncovered = np.zeros(size, bool)
         self._mixture: Mixture | None = None
         self._view: tuple[np.ndarray, PooledCells] | None = None
@@ -56,7 +51,7 @@ class Pool:
         if share_draws:
             self._places = ranks(part, np.arange(size))
             self._add(landmarks(self._places))
-            self._scouts = self._spread(np.arange(size), _NUM_SCOUTS)
+            self._scouts = self._spread(np.arange(size), policy.NUM_SCOUTS)
         else:
             self._add(np.arange(size))
 
@@ -69,14 +64,19 @@ class Pool:
 
     def update(self) -> None:
         """Take in what the anchors have gathered since the last round."""
-        state = [(cell, anchor.cost, anchor.num_draws) for cell, anchor in self.anchors.items()]
+        anchors, cells, rows = self.anchors, np.flatnonzero(self.sampled), self.rows[self.sampled]
+        state = anchors.cost[rows].tobytes(), anchors.num_draws[rows].tobytes()
         if state == self._state:
             return
-        self._state = state
-        for cell, anchor in self.anchors.items():
-            self._copy(cell, anchor)
+        self._state, self._uncovered[cells] = state, False
+        for name, column in self.columns.items():
+            column[cells] = anchors.column(name)[rows]
+        self.problems = {cell: own for cell, own in self.problems.items() if not self.sampled[cell]}
+        self.problems |= {int(cells[at]): own for at, own in anchors.problems(rows).items()}
         if self._share_draws:
-            sound = {cell: anchor for cell, anchor in self.anchors.items() if not anchor.problems}
+            sound = {
+                c: anchors.kept(self.rows[c]) for c in cells[~anchors.is_flagged[rows]].tolist()
+            }
             self._mixture = Mixture(self.job, self.part.cells, sound) if sound else None
             self._surveyed = False
             self._look()
@@ -85,8 +85,8 @@ class Pool:
         """Plan more anchors or more draws for this variance. Returns whether there are any."""
         if self._share_draws:
             return self._refine_pool(allowed)
-        short = [anchor for anchor in self.anchors.values() if anchor.variance > allowed]
-        return any([a.want(a.num_draws * a.variance / allowed / _MARGIN) for a in short])  # noqa: C419
+        ratios = np.where(self.variance > allowed, self.variance / allowed / policy.MARGIN, 0)
+        return self.anchors.want(self.rows, ratios * self.anchors.num_draws[self.rows])
 
     def close(self, allowed: float) -> None:
         """Flag the cells that the budget of draws has left short."""
@@ -135,7 +135,7 @@ class Pool:
         self._look(others)
         failing = others[self._uncovered[others] | (self.variance[others] > allowed)]
         worst = others[np.argsort(self.variance[others])[-4:]]
-        self._scouts = np.unique([*self._scouts, *worst, *self._spread(failing, _NUM_SCOUTS)])
+        self._scouts = np.unique([*self._scouts, *worst, *self._spread(failing, policy.NUM_SCOUTS)])
         if self._view is not None:
             cells, pooled = self._view
             kept = self.sampled[cells] | np.isin(cells, self._scouts)
@@ -145,16 +145,17 @@ class Pool:
     def _refine_pool(self, allowed: float) -> bool:
         scouts = self._scouts[~self.sampled[self._scouts]]
         lacking = self._uncovered[scouts]
-        if self._view is not None and len(self.anchors) < _MAX_POOLED_ANCHORS // 2:
-            # Past this point a new anchor costs less than the draws that would make up for it.
+        if self._view is not None and self.sampled.sum() < policy.MAX_ANCHORS // 2:
             cells, pooled = self._view
-            dear = pooled.own_variance > np.maximum(6 * allowed, pooled.variance / 2)
+            dear = pooled.own_variance > np.maximum(
+                policy.DEAR_VARIANCE * allowed, pooled.variance / 2
+            )
             lacking = lacking | np.isin(scouts, cells[dear])
         if lacking.any():
             sound = len(self._mixture.cells) if self._mixture else 0
             has_walls = self._mixture is not None and self._mixture.has_walls
-            if len(self.anchors) < _MAX_POOLED_ANCHORS and not has_walls:
-                count = math.ceil(lacking.mean() * len(self.anchors) * (1 if sound else 2))
+            if self.sampled.sum() < policy.MAX_ANCHORS and not has_walls:
+                count = math.ceil(lacking.mean() * self.sampled.sum() * (1 if sound else 2))
                 self._add(self._spread(scouts[lacking], count))
                 return True
         if self._mixture is None or self._view is None:
@@ -164,9 +165,8 @@ class Pool:
         pooled = self._view[1]
         parts = pooled.parts[(pooled.variance > allowed) & pooled.covered]
         spread = np.sqrt(parts * [anchor.num_draws for anchor in self._mixture.anchors])
-        needs = spread * spread.sum(axis=1, keepdims=True) / (allowed * _MARGIN)
-        plans = zip(self._mixture.anchors, needs.max(axis=0, initial=0), strict=True)
-        return any([anchor.want(need) for anchor, need in plans])  # noqa: C419
+        needs = spread * spread.sum(axis=1, keepdims=True) / (allowed * policy.MARGIN)
+        return self.anchors.want(self.rows[self._mixture.cells], needs.max(axis=0, initial=0))
 
     def _look(self, others: Any = ()) -> None:
         cells = np.append(self._scouts[~self.sampled[self._scouts]], others).astype(int)
@@ -190,18 +190,8 @@ class Pool:
             self.problems[int(cells[index])] = judge({"tension": pooled.tension[index]})
         return pooled
 
-    def _copy(self, cell: int, anchor: Anchor) -> None:
-        self.log_ml[cell], self.variance[cell] = anchor.log_ml, anchor.variance
-        self.problems[cell], self._uncovered[cell] = anchor.problems, False
-        self.columns["route"][cell] = anchor.route
-        for name in DIAGNOSTICS:
-            self.columns[name][cell] = anchor.diagnostics.get(name, np.nan)
-
     def _add(self, cells: np.ndarray) -> None:
-        self.sampled[cells] = True
-        for cell in cells.tolist():
-            self.anchors[cell] = self._make_anchor(cell)
-            self.anchors[cell].keep = self._share_draws
+        self.sampled[cells], self.rows[cells] = True, self._add_fn(self.part.cells.take(cells))
 
     def _spread(self, cells: np.ndarray, count: int) -> np.ndarray:
         """Up to ``count`` of the cells, each as far as can be from the anchors and the others."""
@@ -209,7 +199,7 @@ class Pool:
             return cells
         places, chosen = self._places[cells], []
         distance = np.full(len(cells), np.inf)
-        for anchor in self.anchors:
+        for anchor in np.flatnonzero(self.sampled):
             distance = np.minimum(distance, np.sum((places - self._places[anchor]) ** 2, axis=1))
         for _ in range(count):
             chosen.append(distance.argmax())

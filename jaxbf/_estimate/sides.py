@@ -1,4 +1,4 @@
-"""One model over a table of inputs. A single Bayes factor has a table of one row."""
+"""One model over a grid of inputs. A single Bayes factor has a grid of one row."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxbf._checks import Problem, clamped_cells, judge, observations, validate
-from jaxbf._estimate import bridging, tempering
 from jaxbf._estimate.fit import Fit
-from jaxbf._estimate.job import Job
-from jaxbf._estimate.ledger import GIVEN, Ledger, entry_of
+from jaxbf._estimate.table import Table, entry_of
+from jaxbf._estimators import bridge, thermodynamic
+from jaxbf._estimators.contract import GIVEN
+from jaxbf._estimators.job import Job
 from jaxbf._model import Model, Part
 from jaxbf.results import Fingerprint, MarginalLikelihood, Observations
 
@@ -17,7 +18,7 @@ Source: TypeAlias = Model | Fit | MarginalLikelihood
 
 
 class Side:
-    """A source, its traced parts, and its ledger, which numbers the cells part after part.
+    """A source, its traced parts, and its table, which numbers the cells part after part.
 
     Attributes
     ----------
@@ -37,23 +38,23 @@ class Side:
             cell_of_row[part.rows] = offset + part.cell_of_row
         methods = (
             "reweighting",
-            f"bridge sampling ({'Warp-III' if bridging.settings_of(job).warp else 'normal'})",
-            f"thermodynamic integration ({tempering.settings_of(job).path} path)",
+            f"bridge sampling ({'Warp-III' if bridge.settings_of(job).warp else 'normal'})",
+            f"thermodynamic integration ({thermodynamic.settings_of(job).path} path)",
         )
         given = {"log_ml": 0.0, "variance": 0.0, "route": GIVEN}
         problems: tuple[Problem, ...] = ()
         if isinstance(source, MarginalLikelihood):
-            self.ledger = Ledger(name, cell_of_row, (source.method, *methods), source.factors)
-            self.ledger.details = dict(source.diagnostics)
-            self.ledger.priors = dict(source.priors.get(source.name, {}))
+            self.table = Table(name, cell_of_row, (source.method, *methods), source.factors)
+            self.table.details = dict(source.diagnostics)
+            self.table.priors = dict(source.priors.get(source.name, {}))
             given |= {"log_ml": source.log_ml, "variance": source.mcse**2}
             problems = tuple(Problem(text, text) for text in source.problems)
         else:
             factors = tuple(dict.fromkeys(n for p in parts for n in p.cells.density.factors))
-            self.ledger = Ledger(name, cell_of_row, ("exact", *methods), factors)
-            self.ledger.is_improper = bool(self.improper)
-        if self.ledger.size > self.offsets[-1]:
-            self.ledger.enter(entry_of(self.offsets[-1:], given, {0: problems}))
+            self.table = Table(name, cell_of_row, ("exact", *methods), factors)
+            self.table.is_improper = bool(self.improper)
+        if self.table.size > self.offsets[-1]:
+            self.table.enter(entry_of(self.offsets[-1:], given, {0: problems}))
 
     @property
     def model(self) -> Model:
@@ -74,7 +75,7 @@ class Side:
         return None if source.priors_from_data is None else tuple(sorted(source.priors_from_data))
 
     def describe_priors(self) -> None:
-        """Put the priors in the ledger: over a grid, those of its lowest and its highest cell."""
+        """Put the priors in the table: over a grid, those of its lowest and its highest cell."""
         ends: list[dict[str, str]] = []
         for part, at in zip(self.parts[:1] + self.parts[-1:], (0, -1), strict=False):
             levels = part.levels()
@@ -83,7 +84,7 @@ class Side:
                 ends.append(part.model_at(cell).describe_priors())
         for site in dict.fromkeys(site for end in ends for site in end):
             first, *other = dict.fromkeys(end[site] for end in ends if site in end)
-            self.ledger.priors[site] = first + "".join(f" (ranging to {text})" for text in other)
+            self.table.priors[site] = first + "".join(f" (ranging to {text})" for text in other)
 
     def validate(self, job: Job, index: int, lenient: bool = False) -> None:
         """Check a part's inputs. Without parameters, that also gives its estimates.
@@ -99,7 +100,7 @@ class Side:
                 for why in failures.values()
             ]
             cells = self.offsets[index] + np.array(list(failures))
-            self.ledger.enter(entry_of(cells, {"route": GIVEN}, dict(enumerate(texts)), passes=0))
+            self.table.enter(entry_of(cells, {"route": GIVEN}, dict(enumerate(texts)), passes=0))
         if part.cells.density.dim == 0:
             problems = {
                 cell: judge({"clamped": 1, "clamped_site": site})
@@ -107,12 +108,12 @@ class Side:
                 for cell in np.flatnonzero(flags).tolist()
             }
             columns = {"log_ml": log_joint, "variance": 0, "route": GIVEN}
-            self.ledger.enter(entry_of(np.arange(*self.offsets[index:][:2]), columns, problems))
+            self.table.enter(entry_of(np.arange(*self.offsets[index:][:2]), columns, problems))
 
     def part_to_sample(self, index: int) -> Part:
-        """A part, non-centred wherever the ledger says so."""
+        """A part, non-centred wherever the table says so."""
         part = self.parts[index]
-        if sites := part.cells.density.centred & self.ledger.non_centred:
+        if sites := part.cells.density.centred & self.table.non_centred:
             (self.parts[index],) = part.for_model(part.model.non_centring(sites), part.switchable)
             # A fit's draws missed the neck.
             self.source = self.model
@@ -122,7 +123,7 @@ class Side:
         """The data that the model observes in a row."""
         if isinstance(self.source, MarginalLikelihood):
             return self.source.observations
-        cell = self.ledger.cell_of_row[row]
+        cell = self.table.cell_of_row[row]
         index = np.searchsorted(self.offsets, cell, "right") - 1
         return observations(job.programs, self.parts[index], cell - self.offsets[index])
 

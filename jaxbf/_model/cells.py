@@ -1,7 +1,6 @@
 """Batches of targets that share one density, and how a grid over models becomes them."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -52,26 +51,50 @@ class Cells:
             arg[index, ...] if at in self.varying else arg for at, arg in enumerate(self.args)
         )
 
-    def digest(self, index: int) -> int:
-        """A number that identifies a cell by its values, wherever it stands in a batch."""
-        small = [np.asarray(arg, float).ravel()[:64] for arg in self.row(index)]
-        return int.from_bytes(hashlib.blake2b(b"".join(map(bytes, small)), digest_size=8).digest())
+    def digests(self) -> np.ndarray:
+        """Numbers that identify the cells by their values, wherever they stand in a batch."""
+        total = np.zeros(self.size, np.uint64)
+        for at, arg in enumerate(self.args):
+            rows = arg.reshape(self.size if at in self.varying else 1, -1)[:, :64].astype(
+                float, "C"
+            )
+            places = scramble(np.arange(rows.shape[1], dtype=np.uint64))
+            total = scramble(total + scramble(rows.view(np.uint64) + places).sum(axis=1))
+        return total
+
+    def by_position(self) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
+        """The arguments that all cells share, and those with a row for each.
+
+        Every scalar is among the second, so that one program serves whichever of them vary.
+        """
+        whole = {at: x for at, x in enumerate(self.args) if x.ndim and at not in self.varying}
+        own = {at: x for at, x in enumerate(self.args) if at not in whole}
+        return whole, {at: np.broadcast_to(x, (self.size, *x.shape[1:])) for at, x in own.items()}
 
     def same_as(self, other: Self) -> bool:
         """Whether two batches are the same targets."""
         return self.density is other.density and all(map(_equal, self.args, other.args))
 
     @classmethod
-    def stack(cls, batches: Sequence[Self]) -> Self:
-        """Join batches of one cell each, which share a density."""
-        args, varying = [], set()
-        for at, column in enumerate(zip(*(batch.row(0) for batch in batches), strict=True)):
-            if all(_equal(arg, column[0]) for arg in column):
-                args.append(column[0])
-            else:
-                args.append(np.stack(column))
+    def concatenate(cls, batches: Sequence[Self]) -> Self:
+        """Join batches that share a density."""
+        args, varying = list(batches[0].args), set[int]()
+        for at, first in enumerate(batches[0].args):
+            if any(at in b.varying or not _equal(b.args[at], first) for b in batches):
+                shape = batches[0].row(0)[at].shape
+                own = [np.broadcast_to(b.args[at], (b.size, *shape)) for b in batches]
+                args[at] = np.concatenate(own)
                 varying.add(at)
-        return cls(batches[0].density, tuple(args), frozenset(varying), len(batches))
+        size = sum(batch.size for batch in batches)
+        return cls(batches[0].density, tuple(args), frozenset(varying), size)
+
+
+def scramble(numbers: np.ndarray) -> np.ndarray:
+    """A bijection of unsigned 64-bit numbers whose results look random (Steele et al. 2014)."""
+    numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        numbers = (numbers ^ numbers >> np.uint64(shift)) * np.uint64(factor)
+    return numbers ^ numbers >> np.uint64(31)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from jaxbf._model.propriety import is_doubtful
 from jaxbf._model.readout import DATA, SCALE, Block, Reader
 from jaxbf._model.rounding import safe_range
 from jaxbf._model.validity import Check, refuse_ill_posed, refuse_unaccounted
+from jaxbf.core._namespace import namespace
 
 JOINT = ("log_prior", "log_likelihood")
 _MAX_DENSITIES = 48
@@ -77,12 +78,12 @@ class Density:
         moving = [n for n in self.graph.shapes if n.startswith(DATA) and n not in self.observed]
         return (*self.unit_sites, *(name.removeprefix(DATA) for name in moving))
 
-    def beyond_range(self, draws: np.ndarray) -> np.ndarray:
+    def beyond_range(self, draws: Any) -> Any:
         """For each block, how many (..., dim) draws lie outside its safe range."""
-        flat = draws.reshape(-1, self.dim)
-        return np.array(
+        xp, flat = namespace(draws), draws.reshape(-1, self.dim)
+        return xp.asarray(
             [
-                np.sum(np.any((own < low) | (own > high), axis=1)) if high < np.inf else 0
+                xp.sum(xp.any((own < low) | (own > high), axis=1)) if high < np.inf else 0
                 for block in self.blocks
                 for own, (low, high) in [(flat[:, block.start : block.stop], block.safe_range)]
             ]

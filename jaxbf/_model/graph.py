@@ -91,7 +91,7 @@ class Graph:
     def lapack_ndim(self, names: Iterable[str], after: Iterable[int]) -> int:
         """The most axes of any matrix that is factorised after the given inputs, or 0."""
         outputs = jax.tree.leaves([self._outputs[name] for name in names if name in self._outputs])
-        return _lapack_ndim(self._partition(outputs, [self.inputs[at] for at in after])[1])
+        return lapack_ndim(self._partition(outputs, [self.inputs[at] for at in after])[1])
 
     def add_index_checks(self) -> list[tuple[int, ...]]:
         """Add the result ``"indices"``: the indices of every plain ``array[index]``.
@@ -210,7 +210,8 @@ def _nested(equations: Iterable[Any]) -> Iterator[Any]:
             yield from _nested(inner.eqns)
 
 
-def _lapack_ndim(equations: Iterable[Any]) -> int:
+def lapack_ndim(equations: Iterable[Any]) -> int:
+    """The most axes of any matrix that these equations factorise, or 0."""
     factorings = (each for each in _nested(equations) if each.primitive.name in _LAPACK)
     return max((atom.aval.ndim for each in factorings for atom in each.invars), default=0)
 

@@ -1,4 +1,4 @@
-"""From ledgers to the result of a sweep."""
+"""From tables to the result of a sweep."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from jaxbf._checks import Problem
-from jaxbf._estimate.ledger import Ledger, describe, join_verdicts
+from jaxbf._estimate.table import Table, describe, join_verdicts
 from jaxbf._sweep.grid import Grid
 from jaxbf.results import Sensitivity
 
 
-def assemble(grid: Grid, ledgers: Sequence[Ledger], provenance: Mapping[str, Any]) -> Sensitivity:
+def assemble(grid: Grid, tables: Sequence[Table], provenance: Mapping[str, Any]) -> Sensitivity:
     """The numerator's estimates over the grid, and its ratios to a denominator if there is one."""
-    top, bottom, shape = ledgers[0], ledgers[1] if len(ledgers) > 1 else None, grid.shape
-    cell_problems, problems = _gather_problems(grid, ledgers)
+    top, bottom, shape = tables[0], tables[1] if len(tables) > 1 else None, grid.shape
+    cell_problems, problems = _gather_problems(grid, tables)
     return Sensitivity(
         grid=grid.values,
         is_table=grid.is_table,
         log_ml=np.full(shape, np.nan) if top.is_improper else top.log_ml.reshape(shape),
         log_bf=None if bottom is None else (top.log_ml - bottom.log_ml).reshape(shape),
-        mcse=np.sqrt(sum(ledger.variance for ledger in ledgers)).reshape(shape),
+        mcse=np.sqrt(sum(table.variance for table in tables)).reshape(shape),
         cell_problems=cell_problems.reshape(shape),
         numerator=top.name,
         denominator=None if bottom is None else bottom.name,
@@ -28,19 +28,19 @@ def assemble(grid: Grid, ledgers: Sequence[Ledger], provenance: Mapping[str, Any
         diagnostics={
             role: {
                 name: value.reshape(shape) if isinstance(value, np.ndarray) else value
-                for name, value in ledger.diagnostics().items()
+                for name, value in table.diagnostics().items()
             }
-            for role, ledger in zip(("numerator", "denominator"), ledgers, strict=False)
+            for role, table in zip(("numerator", "denominator"), tables, strict=False)
         },
-        **describe(ledgers) | dict(provenance),
+        **describe(tables) | dict(provenance),
     )
 
 
-def _gather_problems(grid: Grid, ledgers: Sequence[Ledger]) -> tuple[np.ndarray, tuple[str, ...]]:
+def _gather_problems(grid: Grid, tables: Sequence[Table]) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each cell's problems as text, and one sentence for each kind that occurs."""
     verdicts, summaries = [], []
-    for ledger in ledgers:
-        codes, kinds = ledger.verdicts()
+    for table in tables:
+        codes, kinds = table.verdicts()
         found: dict[str, tuple[str, Any, Any]] = {}
         present = zip(*np.unique(codes, return_index=True, return_counts=True), strict=True)
         for kind, row, count in sorted(present, key=lambda item: item[1]):
@@ -49,8 +49,8 @@ def _gather_problems(grid: Grid, ledgers: Sequence[Ledger]) -> tuple[np.ndarray,
                 found[code] = text, first, total + count
         for text, first, total in found.values():
             others = f" and {total - 1:,} more of the {len(codes):,} cells" if total > 1 else ""
-            summaries.append(f"{ledger.name}, at {grid.describe(first)}{others}: {text}")
-        named = [tuple(Problem(p.code, f"{ledger.name}: {p.text}") for p in own) for own in kinds]
+            summaries.append(f"{table.name}, at {grid.describe(first)}{others}: {text}")
+        named = [tuple(Problem(p.code, f"{table.name}: {p.text}") for p in own) for own in kinds]
         verdicts.append((codes, named))
     codes, kinds = join_verdicts(verdicts)
     texts = np.array([" ".join(problem.text for problem in own) for own in kinds], dtype=object)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxbf._errors import ModelError
-from jaxbf._estimate.ledger import Entry, Ledger, terms_of
+from jaxbf._estimate.table import Entry, Table, terms_of
 from jaxbf._sweep.grid import Grid
 from jaxbf.results._files import UnreadableFileError, read, to_bytes, write
 
@@ -37,37 +37,37 @@ def _cell_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("cells-*.nc"))
 
 
-def _lay_out(ledger: Ledger) -> dict[str, Any]:
+def _lay_out(table: Table) -> dict[str, Any]:
     names = "name", "cell_of_row", "methods", "factors", "is_improper", "doubts", "priors"
-    return {name: getattr(ledger, name) for name in names} | {
-        "mass": ledger.mass and _lay_out(ledger.mass)
+    return {name: getattr(table, name) for name in names} | {
+        "mass": table.mass and _lay_out(table.mass)
     }
 
 
-def _blank(layout: dict[str, Any]) -> Ledger:
-    ledger = Ledger(**layout)
-    ledger.mass = layout["mass"] and _blank(layout["mass"])
-    return ledger
+def _blank(layout: dict[str, Any]) -> Table:
+    table = Table(**layout)
+    table.mass = layout["mass"] and _blank(layout["mass"])
+    return table
 
 
 def _replay(
-    contents: Iterator[dict[str, Any]], head: dict[str, Any], ledgers: Sequence[Ledger]
+    contents: Iterator[dict[str, Any]], head: dict[str, Any], tables: Sequence[Table]
 ) -> None:
     for content in contents:
         if content["head"]["id"] == head["id"]:
             for side, entry in content["entries"]:
-                terms_of(ledgers)[side].enter(entry)
+                terms_of(tables)[side].enter(entry)
 
 
-def read_progress(folder: Path) -> tuple[Grid, list[Ledger], dict[str, Any]]:
-    """The grid, the ledgers as far as they are filled in, and the seed and settings."""
+def read_progress(folder: Path) -> tuple[Grid, list[Table], dict[str, Any]]:
+    """The grid, the tables as far as they are filled in, and the seed and settings."""
     if not (folder / _LAYOUT).exists():
         raise FileNotFoundError(f"{folder} holds no checkpoint, or its sweep has yet to start.")
     first = read(folder / _LAYOUT)
-    ledgers = [_blank(layout) for layout in first["ledgers"]]
-    _replay(iter([first]), first["head"], ledgers)
-    _replay(_readable(_cell_files(folder)), first["head"], ledgers)
-    return Grid(**first["grid"]), ledgers, first["head"]["provenance"]
+    tables = [_blank(layout) for layout in first["ledgers"]]
+    _replay(iter([first]), first["head"], tables)
+    _replay(_readable(_cell_files(folder)), first["head"], tables)
+    return Grid(**first["grid"]), tables, first["head"]["provenance"]
 
 
 class Checkpoint:
@@ -90,11 +90,11 @@ class Checkpoint:
     def open(
         self,
         grid: Grid,
-        ledgers: Sequence[Ledger],
+        tables: Sequence[Table],
         head_fn: Callable[[], dict[str, Any]],
         difference_fn: Callable[[dict[str, Any]], str | None],
     ) -> None:
-        """Start the checkpoint, or make sure that it is this sweep's and fill the ledgers in."""
+        """Start the checkpoint, or make sure that it is this sweep's and fill the tables in."""
         if self.head and (difference := difference_fn(self.head)):
             raise ModelError(
                 f"The checkpoint in {self._folder} is of another {difference}, and is left as it "
@@ -103,16 +103,16 @@ class Checkpoint:
         if not self._has_layout:
             head = self.head or head_fn() | {"id": uuid.uuid4().hex}
             given = [
-                (at, own.excerpt(own.done.nonzero()[0])) for at, own in enumerate(terms_of(ledgers))
+                (at, own.excerpt(own.done.nonzero()[0])) for at, own in enumerate(terms_of(tables))
             ]
-            layout = {"grid": grid._asdict(), "ledgers": list(map(_lay_out, ledgers))}
+            layout = {"grid": grid._asdict(), "ledgers": list(map(_lay_out, tables))}
             content = to_bytes(layout | {"head": head, "entries": given})
             self._found(content)
             self._look()
             if self.head["id"] != head["id"]:
                 # Another process was quicker.
-                return self.open(grid, ledgers, head_fn, difference_fn)
-        _replay(_readable(_cell_files(self._folder)), self.head, ledgers)
+                return self.open(grid, tables, head_fn, difference_fn)
+        _replay(_readable(_cell_files(self._folder)), self.head, tables)
 
     def _found(self, layout: bytes) -> None:
         path = self._folder / _LAYOUT

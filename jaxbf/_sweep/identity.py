@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbf._checks import inspect_at, place_points, scatter
-from jaxbf._estimate.job import Job
 from jaxbf._estimate.sides import Side
+from jaxbf._estimators.job import Job
 from jaxbf._model import Part
 from jaxbf._model.inputs import flatten, is_number
 from jaxbf._sweep.grid import Grid
@@ -47,7 +47,7 @@ def _describe(sides: Sequence[Side], inputs: Inputs, settings: Any) -> dict[str,
     grid, columns, is_simulated = inputs
     values = [x if is_number(x) else labels(x) for x in grid.values.values()]
     models = [part.model for part in _parts(sides)]
-    given = [side.ledger.log_ml[:1] for side in sides if not side.parts]
+    given = [side.table.log_ml[:1] for side in sides if not side.parts]
     arrays = [
         leaf
         for model in models
@@ -63,7 +63,7 @@ def _describe(sides: Sequence[Side], inputs: Inputs, settings: Any) -> dict[str,
             [len(side.parts) for side in sides],
             [[list(block[:4]) for block in part.cells.density.blocks] for part in _parts(sides)],
             [sorted([*model.declared, *model.improper]) for model in models],
-            _digest([*given, *(side.ledger.cell_of_row for side in sides)]),
+            _digest([*given, *(side.table.cell_of_row for side in sides)]),
         ],
         "set of data or inputs": _digest(list(filter(is_number, arrays))),
     }

@@ -10,17 +10,18 @@ import jax
 import numpy as np
 
 from jaxbf._engine import read_devices
-from jaxbf._estimate.job import Job, effort_for_simulations, fresh_seed, open_job, read_seed
-from jaxbf._estimate.ledger import Entry, Ledger, terms_of
-from jaxbf._estimate.posing import pose
 from jaxbf._estimate.sides import Side, Source
-from jaxbf._estimate.solving import Journal, solve
+from jaxbf._estimate.steps import Journal, solve
+from jaxbf._estimate.table import Entry, Table, terms_of
+from jaxbf._estimators.job import Job, fresh_seed, open_job, read_seed
+from jaxbf._estimators.policy import effort_for_simulations
 from jaxbf._settings import NUTS, Method
 from jaxbf._sweep import hosts
 from jaxbf._sweep.assembly import assemble
 from jaxbf._sweep.checkpoint import Checkpoint
 from jaxbf._sweep.grid import Grid
 from jaxbf._sweep.identity import Inputs, find_difference, identify
+from jaxbf._verbs.problem import set_up
 from jaxbf.results import Sensitivity
 
 
@@ -62,24 +63,24 @@ class Sweep:
         share_draws: bool,
         simulated: bool = False,
     ) -> Sensitivity:
-        """Estimate the sources over the grid, whose inputs are in ``columns``. See `pose`."""
-        sides = pose(job, sources, columns, share_draws, simulated=simulated)
+        """Estimate the sources over the grid, whose inputs are in ``columns``. See `set_up`."""
+        sides = set_up(job, sources, columns, share_draws, simulated=simulated)
         if simulated:
             dim = max(part.cells.density.dim for side in sides for part in side.parts)
             job.effort = effort_for_simulations(dim, job.precision)
-        ledgers = [side.ledger for side in sides]
+        tables = [side.table for side in sides]
         settings = job.provenance["settings"] | {"share_draws": bool(share_draws)}
         if self._checkpoint is not None:
             inputs = Inputs(grid, columns, simulated)
             self._resume(job, sides, inputs, settings, self._checkpoint)
-        terms = terms_of(ledgers)
+        terms = terms_of(tables)
         job.count_cells(sum(int(x.done.sum()) for x in terms), sum(x.size for x in terms))
         try:
             solve(job, sides, share_draws, _Journal(job, terms, self._checkpoint, self._is_shared))
         finally:
             if self._checkpoint is not None:
                 self._checkpoint.flush()
-        return assemble(grid, ledgers, {"seed": job.seed, "settings": settings})
+        return assemble(grid, tables, {"seed": job.seed, "settings": settings})
 
     def _resume(
         self, job: Job, sides: Sequence[Side], inputs: Inputs, settings: Any, checkpoint: Checkpoint
@@ -95,14 +96,14 @@ class Sweep:
                 return f"seed ({head['provenance']['seed']})"
             return find_difference(job, terms, inputs, settings, head["identity"])
 
-        checkpoint.open(inputs.grid, [side.ledger for side in sides], head_fn, difference_fn)
+        checkpoint.open(inputs.grid, [side.table for side in sides], head_fn, difference_fn)
         job.seed = checkpoint.head["provenance"]["seed"]
 
 
 @dataclass
 class _Journal(Journal):
     job: Job
-    ledgers: Sequence[Ledger]
+    tables: Sequence[Table]
     checkpoint: Checkpoint | None
     is_shared: bool
 
@@ -123,12 +124,12 @@ class _Journal(Journal):
         if self.checkpoint is not None:
             self.checkpoint.flush()
         own = [
-            (side, ledger.excerpt(np.concatenate(cells)))
-            for side, ledger in enumerate(self.ledgers)
+            (side, table.excerpt(np.concatenate(cells)))
+            for side, table in enumerate(self.tables)
             if (cells := [group for at, group in owned if at == side])
         ]
         everyone, late = zip(*hosts.gather((own, is_late)), strict=True)
         # The first step is done everywhere. One version of it is kept, so that all agree.
         for side, entry in (item for entries in everyone[::-1] for item in entries):
-            self.job.report_cells(self.ledgers[side].enter(entry, overwrite=True))
+            self.job.report_cells(self.tables[side].enter(entry, overwrite=True))
         return any(late)

@@ -8,8 +8,8 @@ import numpy as np
 from jaxbf._checks import validate
 from jaxbf._errors import ModelError
 from jaxbf._estimate.fit import Fit
-from jaxbf._estimate.job import Job
 from jaxbf._estimate.sides import model_of
+from jaxbf._estimators.job import Job
 from jaxbf._model import Cells, Model, trace_models
 from jaxbf._model.simulation import trace_data, trace_simulator
 

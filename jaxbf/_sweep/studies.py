@@ -12,7 +12,7 @@ import numpy as np
 from jaxbf._checks import warn_of
 from jaxbf._errors import ModelError
 from jaxbf._estimate.fit import Fit
-from jaxbf._estimate.job import Job
+from jaxbf._estimators.job import Job
 from jaxbf._model import Model, describe_pair
 from jaxbf._settings import NUTS, Method
 from jaxbf._sweep import simulating

@@ -12,7 +12,12 @@ from jaxbf.core._bridge import (
     fit_proposal,
     solve_bridge,
 )
-from jaxbf.core._climb import Summit, climb
+from jaxbf.core._diagnostics import (
+    bounded_scores,
+    jackknife_variance,
+    segment_convergence,
+    variance_of_sum,
+)
 from jaxbf.core._estimators import importance_sampling, thermodynamic_integration
 from jaxbf.core._gaussian import Gaussian, fit_gaussian
 from jaxbf.core._importance import (
@@ -22,9 +27,9 @@ from jaxbf.core._importance import (
     defensive_cover,
     patch_cover,
 )
-from jaxbf.core._nuts import Chain, Draws, Tuning, advance_chain
-from jaxbf.core._ordinate import conditional_weights
-from jaxbf.core._pooling import (
+from jaxbf.core._mcmc import Chain, Draws, Tuning, advance_chain
+from jaxbf.core._modes import Summit, climb
+from jaxbf.core._reweighting import (
     Reweighted,
     SegmentWeights,
     mixture_log_density,
@@ -32,19 +37,14 @@ from jaxbf.core._pooling import (
     reweight,
     sum_segments,
 )
-from jaxbf.core._tempering import (
+from jaxbf.core._savage_dickey import conditional_weights
+from jaxbf.core._thermodynamic import (
     Ladder,
     PathEstimate,
     Sweeps,
     integrate_path,
     reference_path,
     sweep_ladder,
-)
-from jaxbf.core._variance import (
-    bounded_scores,
-    jackknife_variance,
-    segment_convergence,
-    variance_of_sum,
 )
 
 __all__ = [

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbf.core._bend import Bend, fit_bend
+from jaxbf.core._diagnostics import Batches, standard_error, variance_of_sum
 from jaxbf.core._gaussian import Gaussian, fit_gaussian
 from jaxbf.core._namespace import Array, LogDensityFn, converge, namespace
-from jaxbf.core._variance import standard_error, variance_of_sum
+from jaxbf.core._transport import TransportMap, fit_map
 
 NUM_FOLDS = 4
 NUM_PROPOSALS = 8
@@ -37,9 +37,9 @@ class BridgeEstimate(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A normal distribution over straightened coordinates."""
+    """A normal distribution, in the coordinates that the transport map ``bend`` leads to."""
 
-    bend: Bend
+    bend: TransportMap
     normal: Gaussian
 
     def place(self, noise: Array) -> tuple[Array, Array]:
@@ -54,7 +54,7 @@ class Proposal(NamedTuple):
 
 def fit_proposal(draws: Array, gradients: Array) -> Proposal:
     """Fit a proposal to (n, dim) draws and the log density's gradients at them."""
-    bend = fit_bend(draws, gradients)
+    bend = fit_map(draws, gradients)
     straight = bend.straighten(draws)
     return Proposal(bend, fit_gaussian(straight, bend.straighten_gradients(straight, gradients)))
 
@@ -105,6 +105,87 @@ def bridge_log_ratios(
     return jax.lax.map(evaluate, items, batch_size=batch_size)
 
 
+def _weigh(log_ratios: Array, log_ml: Array) -> tuple[Array, Array]:
+    """The optimal bridge's terms, at the posterior and at the proposal draws, given the answer.
+
+    At the right answer their totals agree in expectation.
+    """
+    xp, num_proposals = namespace(log_ratios), log_ratios.shape[-1] - 1
+    # The optimal weights count effective draws, and one of NUTS is worth about a half.
+    log_odds = log_ratios - log_ml + math.log(0.5 / num_proposals)
+    down = 0.5 / (1 + xp.exp(xp.clip(log_odds[..., 0], -80, 80)))
+    return down, 1 / (1 + xp.exp(xp.clip(-log_odds[..., 1:], -80, 80)))
+
+
+class BridgeSums(NamedTuple):
+    """The two sides of the bridge equation, over any number of draws.
+
+    Attributes
+    ----------
+    origin
+        A first estimate, to which the sums are relative.
+    terms
+        Batches of (chain, draw, 2) terms: of each posterior draw, and of its proposal draws.
+    squares : (2,)
+        The sums of the squared terms.
+    """
+
+    origin: Array
+    terms: Batches
+    squares: Array
+
+    @classmethod
+    def of(cls, log_ratios: Array) -> "BridgeSums":
+        """The sums at the root of the equation, from the argument of `solve_bridge`."""
+        xp = namespace(log_ratios)
+        centre = xp.median(log_ratios[..., 0])
+        centred = log_ratios - centre
+
+        def newton_step(log_ml: Array) -> Array:
+            down, up = _weigh(centred, log_ml)
+            slope = 2 - 2 * xp.sum(down * down) / xp.sum(down) - xp.sum(up * up) / xp.sum(up)
+            return xp.log(xp.sum(up) / xp.sum(down)) / xp.maximum(slope, 0.25)
+
+        origin = centre + converge(newton_step, xp.zeros_like(centre))
+        terms, squares = _terms(log_ratios, origin, origin)
+        return cls(origin, Batches.of(terms), squares)
+
+    @property
+    def log_ml(self) -> Array:
+        down, up = namespace(self.origin).sum(self.terms.sums, axis=(0, 1))
+        return self.origin + namespace(self.origin).log(up / down)
+
+    def add(self, log_ratios: Array) -> tuple["BridgeSums", Array]:
+        """The sums with further log ratios, and the terms of those.
+
+        They are bridged at the estimate so far. Any value would leave the equation unbiased.
+        """
+        terms, squares = _terms(log_ratios, self.log_ml, self.origin)
+        return BridgeSums(self.origin, self.terms.add(terms), self.squares + squares), terms
+
+    def estimate(self) -> BridgeEstimate:
+        xp = namespace(self.origin)
+        influence = bridge_influence(self.terms.sums)
+        variance = variance_of_sum(influence, self.terms.num_used)
+        count = len(influence) * self.terms.count.astype(influence.dtype)
+        overlap = xp.min(xp.sum(self.terms.sums, axis=(0, 1)) ** 2 / self.squares)
+        mcse = standard_error(variance, count, self.origin)
+        return BridgeEstimate(self.log_ml, mcse, overlap, influence)
+
+
+def _terms(log_ratios: Array, guess: Array, origin: Array) -> tuple[Array, Array]:
+    xp, (down, up) = namespace(log_ratios), _weigh(log_ratios, guess)
+    up = up * xp.exp(guess - origin)
+    squares = xp.stack([xp.sum(down * down), xp.sum(up * up)])
+    return xp.stack([down, xp.sum(up, axis=-1)], axis=-1), squares
+
+
+def bridge_influence(terms: Array) -> Array:
+    """What each of the (chain, n, 2) terms of `BridgeSums` adds to the error."""
+    shares = terms / namespace(terms).sum(terms, axis=(0, 1))
+    return shares[..., 1] - shares[..., 0]
+
+
 def solve_bridge(log_ratios: Array) -> BridgeEstimate:
     """Solve the optimal bridge equation, as a root on the log scale.
 
@@ -114,38 +195,17 @@ def solve_bridge(log_ratios: Array) -> BridgeEstimate:
         From `bridge_log_ratios`. Draws may have used different proposals: each draw and its
         proposal draws make an unbiased term of the equation.
     """
-    xp = namespace(log_ratios)
-    origin = xp.median(log_ratios[..., 0])
-    posterior, proposal = log_ratios[..., 0] - origin, log_ratios[..., 1:] - origin
-    # The optimal weights count effective draws, and one of NUTS is worth about a half.
-    log_odds = math.log(0.5 / proposal.shape[-1])
-
-    def weigh(log_ml: Array) -> tuple[Array, Array, Array]:
-        down = 1 / (1 + xp.exp(xp.clip(posterior - log_ml + log_odds, -80, 80)))
-        up = 1 / (1 + xp.exp(xp.clip(log_ml - log_odds - proposal, -80, 80)))
-        slope = 2 - xp.sum(down * down) / xp.sum(down) - xp.sum(up * up) / xp.sum(up)
-        return down, up, xp.maximum(slope, 0.25)
-
-    def newton_step(log_ml: Array) -> Array:
-        down, up, slope = weigh(log_ml)
-        return (xp.log(xp.mean(up)) - xp.log(xp.mean(down)) - log_odds) / slope
-
-    log_ml = converge(newton_step, xp.zeros_like(origin))
-    down, up, slope = weigh(log_ml)
-    down, up = down / xp.sum(down), up / xp.sum(up)
-    influence = (xp.sum(up, axis=-1) - down) / slope
-    overlap = 1 / xp.maximum(xp.sum(down * down), xp.sum(up * up))
-    mcse = standard_error(variance_of_sum(influence), down.size, origin)
-    return BridgeEstimate(origin + log_ml, mcse, overlap, influence)
+    return BridgeSums.of(log_ratios).estimate()
 
 
-def training_fold(fold: int) -> int:
-    """The fold whose draws fit the proposal for ``fold``.
+def split_folds(values: Array) -> tuple[Array, Array]:
+    """Cut (chain, draw, ...) values into (fold, n, ...), to be held out and to be fitted to.
 
-    The folds form a ring. Two folds that merely swapped roles would share one error term, and
-    the standard error would be too small by up to a factor of sqrt(2).
+    The folds form a ring, each with a proposal from the next. Two folds that merely swapped roles
+    would share one error term, and the standard error would be too small by up to sqrt(2).
     """
-    return (fold + 1) % NUM_FOLDS
+    folds = values.reshape(NUM_FOLDS, -1, *values.shape[2:])
+    return folds, namespace(values).roll(folds, -1, axis=0)
 
 
 def bridge_sampling(
@@ -183,8 +243,8 @@ def bridge_sampling(
             f"draws has shape {draws.shape}: give (chain, draw, dim), with at least "
             f"{4 * NUM_FOLDS} draws in a chain."
         )
-    num_chains, length, dim = draws.shape
-    folds = draws[:, length % NUM_FOLDS :].reshape(NUM_FOLDS, -1, dim)
+    num_chains, length = draws.shape[:2]
+    folds, training = split_folds(draws[:, length % NUM_FOLDS :])
 
     def evaluate(fold: tuple[Array, Array, Array]) -> Array:
         fold_key, training, held_out = fold
@@ -194,6 +254,5 @@ def bridge_sampling(
             fold_key, log_density_fn, proposal, held_out, num_proposals=num_proposals, warp=warp
         )
 
-    training = folds[jnp.array([training_fold(fold) for fold in range(NUM_FOLDS)])]
     log_ratios = jax.lax.map(evaluate, (jax.random.split(key, NUM_FOLDS), training, folds))
     return solve_bridge(log_ratios.reshape(num_chains, -1, 1 + num_proposals))

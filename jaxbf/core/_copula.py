@@ -2,29 +2,29 @@
 
 import numpy as np
 
-from jaxbf.core._bend import fit_marginals, identity_bend
 from jaxbf.core._bridge import Proposal
 from jaxbf.core._gaussian import Gaussian
-from jaxbf.core._namespace import Array, namespace
+from jaxbf.core._namespace import Array, map_rows, namespace
+from jaxbf.core._transport import fit_marginals, identity_map
 
 _PROFILE = np.sinh(np.linspace(-3.4, 3.4, 23))
 _FINE = np.sinh(np.linspace(-3.4, 3.4, 300))
 
 
-def resample(draws: Array, weights: Array) -> Array:
-    """As many of the (n, dim) draws again, in proportion to their weights, at even steps."""
+def resample(draws: Array, weights: Array, count: int) -> Array:
+    """So many of the (n, dim) draws, in proportion to their weights, at even steps."""
     xp = namespace(draws, weights)
-    steps = (xp.arange(len(weights)) + 0.5) / len(weights) * xp.sum(weights)
-    return draws[xp.searchsorted(xp.cumsum(weights), steps)]
+    steps = (xp.arange(count) + 0.5) / count * xp.sum(weights)
+    return draws[xp.searchsorted(xp.cumsum(weights)[:-1], steps)]
 
 
 def normal_proposal(mean: Array, covariance: Array) -> Proposal:
-    """A normal distribution, as a proposal in which every coordinate is a hub."""
+    """A normal distribution, as a proposal in which every coordinate has a marginal of its own."""
     xp, dim = namespace(mean, covariance), len(mean)
     spread = xp.sqrt(xp.diag(covariance))
     variances, basis = xp.linalg.eigh(covariance / xp.outer(spread, spread))
     return Proposal(
-        identity_bend(dim, max_hubs=dim)._replace(centre=mean, spread=spread),
+        identity_map(dim, max_scales=dim)._replace(centre=mean, spread=spread),
         Gaussian(np.zeros(dim), np.ones(dim), basis, xp.sqrt(xp.maximum(variances, 1e-14))),
     )
 
@@ -39,15 +39,17 @@ def profile_lines(normal: Proposal) -> Array:
 def skew_marginals(normal: Proposal, log_densities: Array) -> Proposal:
     """Give a `normal_proposal` the marginals that (dim, step) `profile_lines` suggest."""
     xp = namespace(log_densities)
-    columns = []
     floor = -min(1e300, float(xp.finfo(log_densities.dtype).max) / 8)
-    for profile in xp.nan_to_num(log_densities, nan=floor, posinf=floor, neginf=floor):
+
+    def quantiles(profile: Array) -> Array:
         # The signed root is linear for a normal density, and nearly so for most others.
         roots = xp.sqrt(2 * (xp.max(profile) - profile)) * xp.sign(_PROFILE)
         masses = xp.exp(-(xp.interp(_FINE, _PROFILE, roots) ** 2) / 2) * np.gradient(_FINE)
         shares = (xp.cumsum(masses) - masses / 2) / xp.sum(masses)
-        columns.append(xp.interp((np.arange(512) + 0.5) / 512, shares, _FINE))
-    marginal = fit_marginals(xp.stack(columns, axis=1), 1e4)
+        return xp.interp((np.arange(512) + 0.5) / 512, shares, _FINE)
+
+    profiles = xp.nan_to_num(log_densities, nan=floor, posinf=floor, neginf=floor)
+    marginal = fit_marginals(map_rows(quantiles, profiles).T, 1e4)
     return normal._replace(bend=normal.bend._replace(marginal=marginal))
 
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxbf.core._bridge import Proposal, fit_proposal
-from jaxbf.core._climb import climb
 from jaxbf.core._copula import normal_proposal, profile_lines, skew_marginals
 from jaxbf.core._importance import (
     Cover,
@@ -13,9 +12,10 @@ from jaxbf.core._importance import (
     defensive_cover,
     patch_cover,
 )
+from jaxbf.core._mcmc import Tuning
+from jaxbf.core._modes import climb
 from jaxbf.core._namespace import Array, LogDensityFn
-from jaxbf.core._nuts import Tuning
-from jaxbf.core._tempering import (
+from jaxbf.core._thermodynamic import (
     Ladder,
     PathEstimate,
     integrate_path,

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxbf.core._namespace import Array, namespace
 
 MAX_DENSE_DIM = 384
@@ -46,6 +48,11 @@ class Gaussian(NamedTuple):
         return (
             -0.5 * (xp.sum(noise**2, axis=-1) + noise.shape[-1] * math.log(math.tau)) - log_volume
         )
+
+
+def standard_gaussian(dim: int, rank: int) -> Gaussian:
+    """The standard normal distribution, with room for a correction of this rank."""
+    return Gaussian(np.zeros(dim), np.ones(dim), np.zeros((dim, rank)), np.ones(rank))
 
 
 def proposal_rank(dim: int) -> int:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbf._estimate.profile import Profile, profile_pair
 from jaxbf._model import Model
+from jaxbf._verbs.profile import Profile, profile_pair
 from jaxbf.plot._style import COLOURS, new_axes, plain, ratio_ticks
 from jaxbf.results._display import exponential
 

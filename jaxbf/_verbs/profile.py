@@ -7,7 +7,7 @@ import numpy as np
 from jaxbf._checks import observations, require_defined, require_same_data
 from jaxbf._errors import ModelError
 from jaxbf._estimate.fit import trace_for_sampling
-from jaxbf._estimate.job import Job, open_job
+from jaxbf._estimators.job import Job, open_job
 from jaxbf._model import Model, Part, describe_pair
 from jaxbf._model.density import JOINT
 

@@ -1,9 +1,9 @@
-"""A change of variables, fitted in closed form, that makes a hierarchical posterior nearly normal.
+"""A transport map, fitted in closed form, that makes a hierarchical posterior nearly normal.
 
-What keeps such a posterior from being normal is a few *hubs*, typically log standard deviations:
-they are skewed, and they set the spread of many other coordinates. So each hub gets a
+What keeps such a posterior from being normal is a few scale parameters, typically log standard
+deviations: they are skewed, and they set the spread of many other coordinates. So each gets a
 sinh-arcsinh marginal (Jones & Pewsey 2009), and every other coordinate a mean that is quadratic,
-and a log scale that is linear, in the hubs. A poor fit costs precision and never biases anything.
+and a log scale that is linear, in them. A poor fit costs precision and never biases anything.
 """
 
 import functools
@@ -14,84 +14,86 @@ from scipy.special import ndtr
 
 from jaxbf.core._namespace import Array, namespace
 
-MAX_HUBS = 6
+MAX_SCALES = 6
 _REACH = 3.0
 _MAX_LOG_SCALE = 1.5
 
 
-class Bend(NamedTuple):
+class TransportMap(NamedTuple):
     """The map between positions and straightened coordinates.
 
     Attributes
     ----------
     centre, spread : (dim,)
         Standardise a position.
-    hubs : (hub, dim)
-        A row of the identity for each hub.
-    marginal : (4, hub)
-        A hub is ``location + scale * sinh(tail * asinh(u) + skew)``, in that order.
-    drift : (2 * hub, dim)
+    scales : (scale, dim)
+        A row of the identity for each scale parameter.
+    marginal : (4, scale)
+        Each is ``location + scale * sinh(tail * asinh(u) + skew)``, in that order.
+    drift : (2 * scale, dim)
         The other coordinates' means, on ``u`` and its square.
-    squeeze : (hub, dim)
+    squeeze : (scale, dim)
         Their log precisions, halved, on ``u``.
     """
 
     centre: Array
     spread: Array
-    hubs: Array
+    scales: Array
     marginal: Array
     drift: Array
     squeeze: Array
 
     def straighten(self, positions: Array) -> Array:
         """Map (..., dim) positions to straightened coordinates."""
-        xp = namespace(positions, self.hubs)
+        xp = namespace(positions, self.scales)
         standard = (positions - self.centre) / self.spread
-        u = _normalise(standard @ self.hubs.T, self.marginal)
+        u = _normalise(standard @ self.scales.T, self.marginal)
         rest = (standard - _features(u) @ self.drift) * xp.exp(_clip(u) @ self.squeeze)
-        return rest * (1 - xp.sum(self.hubs, axis=0)) + u @ self.hubs
+        return rest * (1 - xp.sum(self.scales, axis=0)) + u @ self.scales
 
     def restore(self, straight: Array, among: Array = 1.0) -> tuple[Array, Array]:
         """The positions, and the log Jacobian of this map, at (..., dim) coordinates.
 
         The Jacobian is triangular, and the (dim,) mask ``among`` picks a block of it.
         """
-        xp = namespace(straight, self.hubs)
+        xp = namespace(straight, self.scales)
         location, scale, tail, skew = self.marginal
-        u = straight @ self.hubs.T
+        u = straight @ self.scales.T
         angle = tail * xp.asinh(u) + skew
         rest = straight * xp.exp(-_clip(u) @ self.squeeze) + _features(u) @ self.drift
-        standard = rest + (location + scale * xp.sinh(angle) - u) @ self.hubs
+        standard = rest + (location + scale * xp.sinh(angle) - u) @ self.scales
         slopes = xp.log(scale * tail * xp.cosh(angle) / xp.sqrt(1 + u**2))
-        hubs, squeeze = (xp.sum(rows * among, axis=1) for rows in (self.hubs, self.squeeze))
-        log_jacobian = xp.sum(slopes * hubs - _clip(u) * squeeze, axis=-1)
+        scales, squeeze = (xp.sum(rows * among, axis=1) for rows in (self.scales, self.squeeze))
+        log_jacobian = xp.sum(slopes * scales - _clip(u) * squeeze, axis=-1)
         return self.centre + self.spread * standard, log_jacobian + xp.sum(
             xp.log(self.spread) * among
         )
 
     def straighten_gradients(self, straight: Array, gradients: Array) -> Array:
         """Carry a log density's gradients over to straightened coordinates, by the chain rule."""
-        xp = namespace(straight, self.hubs)
+        xp = namespace(straight, self.scales)
         _, scale, tail, skew = self.marginal
-        u, gradients = straight @ self.hubs.T, gradients * self.spread
+        u, gradients = straight @ self.scales.T, gradients * self.spread
         angle, root = tail * xp.asinh(u) + skew, xp.sqrt(1 + u**2)
-        rest = gradients * xp.exp(-_clip(u) @ self.squeeze) * (1 - xp.sum(self.hubs, axis=0))
+        rest = gradients * xp.exp(-_clip(u) @ self.squeeze) * (1 - xp.sum(self.scales, axis=0))
         linear, quadratic = xp.split(gradients @ self.drift.T, 2, axis=-1)
         through_rest = linear + 2 * u * quadratic - (rest * straight + 1) @ self.squeeze.T
-        own = ((gradients @ self.hubs.T) * scale * xp.cosh(angle) + xp.tanh(angle)) * tail / root
-        return rest + (own - u / root**2 + through_rest * (abs(u) < _REACH)) @ self.hubs
+        own = ((gradients @ self.scales.T) * scale * xp.cosh(angle) + xp.tanh(angle)) * tail / root
+        return rest + (own - u / root**2 + through_rest * (abs(u) < _REACH)) @ self.scales
 
 
-def identity_bend(dim: int, max_hubs: int = MAX_HUBS) -> Bend:
-    """The bend that changes nothing."""
-    count = min(dim, max_hubs)
+def identity_map(dim: int, max_scales: int = MAX_SCALES) -> TransportMap:
+    """The map that changes nothing."""
+    count = min(dim, max_scales)
     marginal = np.repeat([[0.0], [1.0], [1.0], [0.0]], count, axis=1)
     zeros = np.zeros((2 * count, dim))
-    return Bend(np.zeros(dim), np.ones(dim), np.eye(count, dim), marginal, zeros, zeros[:count])
+    return TransportMap(
+        np.zeros(dim), np.ones(dim), np.eye(count, dim), marginal, zeros, zeros[:count]
+    )
 
 
-def fit_bend(draws: Array, gradients: Array) -> Bend:
-    """Fit a `Bend` to (n, dim) draws and the log density's gradients at them.
+def fit_map(draws: Array, gradients: Array) -> TransportMap:
+    """Fit a `TransportMap` to (n, dim) draws and the log density's gradients at them.
 
     Terms that the draws do not clearly call for are left out, so a normal target stays normal.
     """
@@ -102,9 +104,9 @@ def fit_bend(draws: Array, gradients: Array) -> Bend:
     # Where a coordinate is narrow, its gradient is large and its offset small. The difference of
     # the two squares shows that, and has much less noise than either.
     pull = xp.sum(((force - standard**2).T @ standard) ** 2, axis=0)
-    hubs = (xp.argsort(-pull)[:MAX_HUBS, None] == xp.arange(len(pull))).astype(draws.dtype)
-    marginal = fit_marginals(standard @ hubs.T, len(draws))
-    u, others = _normalise(standard @ hubs.T, marginal), 1 - xp.sum(hubs, axis=0)
+    scales = (xp.argsort(-pull)[:MAX_SCALES, None] == xp.arange(len(pull))).astype(draws.dtype)
+    marginal = fit_marginals(standard @ scales.T, len(draws))
+    u, others = _normalise(standard @ scales.T, marginal), 1 - xp.sum(scales, axis=0)
 
     coefficients, weights = _regress(_features(u), standard * others)
     residuals = (standard - _features(u) @ coefficients) ** 2
@@ -113,8 +115,8 @@ def fit_bend(draws: Array, gradients: Array) -> Bend:
     squeeze = xp.clip(squeeze * squeeze_weights, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
     # The linear terms matter only where there is a scale to apply around them.
     linear = xp.broadcast_to(xp.any(squeeze != 0, axis=0), squeeze.shape)
-    drift = coefficients * xp.concatenate([linear, weights[len(hubs) :]])
-    return Bend(centre, spread, hubs, marginal, drift, squeeze)
+    drift = coefficients * xp.concatenate([linear, weights[len(scales) :]])
+    return TransportMap(centre, spread, scales, marginal, drift, squeeze)
 
 
 def _clip(u: Array) -> Array:
@@ -145,17 +147,17 @@ def _marginal_shapes() -> tuple[np.ndarray, ...]:
 
 
 def fit_marginals(values: Array, ess: float) -> Array:
-    """`Bend.marginal` for (n, hub) values that are worth ``ess``, by matching their quantiles."""
+    """`TransportMap.marginal` for (n, scale) values that are worth ``ess``, by matching their quantiles."""
     xp = namespace(values)
     u, weights, tail, skew, shapes, means = _marginal_shapes()
     sizes = shapes**2 @ weights
     quantiles = xp.quantile(values, xp.asarray(ndtr(u), dtype=values.dtype), axis=0)
-    scales = (shapes * weights) @ quantiles / sizes[:, None]
-    explained = scales**2 * sizes[:, None]
+    slopes = (shapes * weights) @ quantiles / sizes[:, None]
+    explained = slopes**2 * sizes[:, None]
     normal = int(np.argmin(np.abs(tail - 1) + np.abs(skew)))
     clear = xp.max(explained, axis=0) > explained[normal] * (1 + 8 / ess)
     best = xp.where(clear, xp.argmax(explained, axis=0), normal)
-    scale = xp.take_along_axis(scales, best[None], axis=0)[0] + 1e-12
+    scale = xp.take_along_axis(slopes, best[None], axis=0)[0] + 1e-12
     means, tail, skew = (xp.asarray(x)[best] for x in (means, tail, skew))
     return xp.stack([weights @ quantiles - scale * means, scale, tail, skew]).astype(values.dtype)
 

@@ -1,4 +1,4 @@
-"""Advance one chain by BlackJAX's NUTS. Warm-up and sampling are the same program."""
+"""Advance one chain by BlackJAX's NUTS or HMC. Warm-up and sampling are the same program."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from jaxbf.core._namespace import Array, LogDensityFn
 
 # In posterior standard deviations. Zero density further off is the overflow of a divergence.
 _WALL_DISTANCE = 30.0
+# Multiples of the golden ratio spread evenly, so no length is met often enough to resonate.
+_GOLDEN_RATIO, _JITTER = (1 + 5**0.5) / 2, 0.6
 
 
 class Chain(NamedTuple):
@@ -36,12 +38,15 @@ class Tuning(NamedTuple):
     max_length
         Trajectories stop after about this many leapfrog steps. Early in warm-up, when the
         metric is still wrong, long ones cost much and teach little.
+    duration
+        Without NUTS, the mean length of a trajectory, in standard deviations of the metric.
     """
 
     num_draws: Array
     adapt: Array
     target_accept_prob: Array
     max_length: Array
+    duration: Array = 3.3
 
 
 class Draws(NamedTuple):
@@ -62,6 +67,24 @@ class Transition(NamedTuple):
     num_steps: Array
 
 
+def _guarded(log_density_fn: LogDensityFn) -> LogDensityFn:
+    def guarded_fn(position: Array) -> Array:
+        # A chain would accept an overflow to +inf, and never leave it.
+        log_density = log_density_fn(position)
+        return log_density + jnp.where(log_density == jnp.inf, jnp.nan, 0)
+
+    return guarded_fn
+
+
+def hmc_transition(
+    key: Array, log_density_fn: LogDensityFn, state: Any, step_size: Array, num_steps: Array
+) -> tuple[Any, Transition]:
+    """One HMC transition of BlackJAX's ``HMCState``, under the unit metric."""
+    kernel, unit = blackjax().hmc.build_kernel(), jnp.ones_like(state.position)
+    state, info = kernel(key, state, _guarded(log_density_fn), step_size, unit, num_steps)
+    return state, Transition(info.acceptance_rate, info.is_divergent, num_steps)
+
+
 def nuts_transition(
     key: Array,
     log_density_fn: LogDensityFn,
@@ -77,14 +100,9 @@ def nuts_transition(
         too_long = jnp.mean(total**2) > max_length**2
         return euclidean.check_turning(left, right, total) | too_long
 
-    def guarded_fn(position: Array) -> Array:
-        # A chain would accept an overflow to +inf, and never leave it.
-        log_density = log_density_fn(position)
-        return log_density + jnp.where(log_density == jnp.inf, jnp.nan, 0)
-
     metric = euclidean._replace(check_turning=should_stop)
     kernel = blackjax().nuts.build_kernel()
-    state, info = kernel(key, state, guarded_fn, step_size, metric, max_tree_depth)
+    state, info = kernel(key, state, _guarded(log_density_fn), step_size, metric, max_tree_depth)
     # A step into a region of zero density is a plain rejection, which biases nothing.
     left, right = (
         jnp.isneginf(end.logdensity)
@@ -104,11 +122,13 @@ def advance_chain(
     *,
     capacity: int,
     max_tree_depth: int = 10,
+    use_nuts: bool = True,
 ) -> tuple[Chain, Draws]:
     """Make ``tuning.num_draws`` NUTS transitions, at most ``capacity``.
 
     The covariance of ``metric`` is the inverse mass matrix. The draws have ``capacity`` rows,
-    of which the first ``tuning.num_draws`` are meaningful.
+    of which the first ``tuning.num_draws`` are meaningful. Without ``use_nuts`` the
+    transitions are HMC's, of lengths that vary alike in all chains, so none waits under ``vmap``.
     """
     tuning_of_steps = blackjax().adaptation.step_size.dual_averaging_adaptation
     start_tuner, update_tuner, final_step_size = tuning_of_steps(
@@ -125,9 +145,13 @@ def advance_chain(
     def transition(index: Array, carry: tuple[Any, Any, Draws]) -> tuple[Any, Any, Draws]:
         state, tuner, draws = carry
         step_size = jnp.where(tuning.adapt, jnp.exp(tuner.log_step_size), chain.step_size)
-        state, info = nuts_transition(
-            keys[index], whitened_fn, state, step_size, tuning.max_length, max_tree_depth
-        )
+        inputs = keys[index], whitened_fn, state, step_size
+        if use_nuts:
+            state, info = nuts_transition(*inputs, tuning.max_length, max_tree_depth)
+        else:
+            jitter = 1 + _JITTER * (2 * ((index + 0.5) * _GOLDEN_RATIO % 1) - 1)
+            length = jitter * jnp.fmin(tuning.duration / step_size, tuning.max_length)
+            state, info = hmc_transition(*inputs, jnp.ceil(length).astype(int))
         row = Draws(state.position, state.logdensity, state.logdensity_grad, *info[1:])
         draws = jax.tree.map(lambda rows, value: rows.at[index].set(value), draws, row)
         return state, update_tuner(tuner, info.acceptance), draws

@@ -8,9 +8,9 @@ whose sum of squares is the variance. Adding rows keeps every correlation.
 
 from typing import NamedTuple
 
+from jaxbf.core._diagnostics import HILL_SIZE, largest, pareto_k, tail_index
 from jaxbf.core._namespace import Array, log_sum_exp, namespace
 
-_TAIL_SIZE = 24
 # Where anchors barely overlap, the few draws that would show it may not have come up.
 _UNSEEN_OVERLAP = 2e-3
 
@@ -39,9 +39,8 @@ class Reweighted(NamedTuple):
         The error of ``log_ml`` if the anchors' constants were exact.
     ess : (target,)
         Kish's effective number of draws.
-    pareto_k : (target,)
-        Hill's estimate of the weights' tail index, from the largest segment peaks. Above 0.5
-        their variance is infinite.
+    pareto_k, tail_index : (target,)
+        As in `ImportanceEstimate`, from the segments' largest weights.
     """
 
     log_ml: Array
@@ -49,6 +48,7 @@ class Reweighted(NamedTuple):
     influence: Array
     ess: Array
     pareto_k: Array
+    tail_index: Array
 
 
 def mixture_log_density(log_densities: Array, log_ml: Array, num_draws: Array) -> Array:
@@ -73,13 +73,6 @@ def sum_segments(log_weights: Array) -> SegmentWeights:
     return SegmentWeights(log_peak, xp.sum(weights, axis=-1), xp.sum(weights**2, axis=-1))
 
 
-def tail_index(log_weights: Array) -> Array:
-    """Hill's estimate, from the largest along the last axis."""
-    xp = namespace(log_weights)
-    tail = xp.sort(log_weights, axis=-1)[..., -_TAIL_SIZE - 1 :]
-    return xp.mean(tail[..., 1:] - tail[..., :1], axis=-1)
-
-
 def reweight(weights: SegmentWeights, membership: Array) -> Reweighted:
     """Estimate each target's log integral from its weights.
 
@@ -102,12 +95,14 @@ def reweight(weights: SegmentWeights, membership: Array) -> Reweighted:
     lagged = (noise[:, 1:] * noise[:, :-1]) @ membership[1:]
     correlation = xp.clip(lagged / (noise**2 @ membership + 1e-30), 0, 0.9)
     inflation = (1 + correlation) / (1 - correlation) * counts / (counts - 1)
+    tail = largest(weights.log_peak, HILL_SIZE + 1)
     return Reweighted(
         log_ml=peak[:, 0] + xp.log(total),
         share=share,
         influence=noise * (xp.sqrt(inflation) @ membership.T),
         ess=total**2 / xp.sum(weights.squares * relative**2, axis=-1),
-        pareto_k=tail_index(weights.log_peak),
+        pareto_k=pareto_k(tail),
+        tail_index=tail_index(tail),
     )
 
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxbf.core._blackjax import blackjax
 from jaxbf.core._bridge import Proposal
+from jaxbf.core._diagnostics import Batches, variance_of_sum
+from jaxbf.core._mcmc import Tuning, nuts_transition
 from jaxbf.core._namespace import Array, LogDensityFn, namespace
-from jaxbf.core._nuts import Tuning, nuts_transition
-from jaxbf.core._variance import variance_of_sum
 
 # A squared distance from a reference's centre, by the bytes in a float.
 _FARTHEST = {4: 1e5, 8: 1e10}
@@ -212,6 +213,79 @@ def _map_rungs(fn: Callable[..., Any], inputs: tuple, count: Array, vectorized: 
     return jax.tree.unflatten(jax.tree.structure(shapes), jax.lax.fori_loop(0, count, one, blank))
 
 
+class PathSums(NamedTuple):
+    """All that an estimate needs of any number of sweeps.
+
+    Attributes
+    ----------
+    peaks : (2, rung - 1)
+        The largest log weight of each stepping stone, going up and going down.
+    weights
+        Batches of (chain, sweep, 2, rung - 1) weights, relative to those.
+    mean, variance : (rung,)
+        Of the integrand.
+    """
+
+    peaks: Array
+    weights: Batches
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def of(cls, temperatures: Array, integrand: Array) -> "PathSums":
+        """From the arguments of `integrate_path`."""
+        xp = namespace(temperatures, integrand)
+        limit = xp.finfo(integrand.dtype).max ** 0.4
+        ends = xp.stack([integrand[..., :-1], -integrand[..., 1:]], axis=2)
+        log_weights = ends * xp.diff(temperatures) / 2
+        peaks = xp.maximum(xp.max(log_weights, axis=(0, 1)), -limit)
+        bounded = xp.maximum(integrand, -limit)
+        moments = xp.mean(bounded, axis=(0, 1)), xp.var(bounded, axis=(0, 1))
+        return cls(peaks, Batches.of(xp.exp(log_weights - peaks)), *moments)
+
+    @classmethod
+    def empty(cls, num_chains: int, num_batches: int, num_rungs: int) -> "PathSums":
+        """The sums of no sweeps."""
+        weights = Batches(np.zeros((num_chains, num_batches, 2, num_rungs - 1)), np.int64(0))
+        return cls(np.full((2, num_rungs - 1), -np.inf), weights, *np.zeros((2, num_rungs)))
+
+    def add(self, temperatures: Array, integrand: Array) -> "PathSums":
+        """With further sweeps."""
+        xp, new = namespace(integrand), PathSums.of(temperatures, integrand)
+        peaks, gap = xp.maximum(self.peaks, new.peaks), new.mean - self.mean
+        weights = self.weights._replace(sums=self.weights.sums * xp.exp(self.peaks - peaks))
+        weights = weights.add(new.weights.sums * xp.exp(new.peaks - peaks))
+        share = new.weights.count / weights.count
+        variance = (1 - share) * (self.variance + share * gap**2) + share * new.variance
+        return PathSums(peaks, weights, self.mean + share * gap, variance)
+
+    def estimate(self, temperatures: Array) -> PathEstimate:
+        """Rungs that repeat the last temperature add nothing."""
+        xp, (peaks, weights, mean, variance) = namespace(self.peaks), self
+        widths, totals = xp.diff(temperatures), xp.sum(weights.sums, axis=(0, 1))
+        up, down = peaks + xp.log(totals)
+        shares = xp.sum(weights.sums / totals, axis=-1)
+        influence = shares[..., 0] - shares[..., 1]
+        error = xp.sqrt(variance_of_sum(influence, weights.num_used))
+
+        trapezoids = widths * (mean[1:] + mean[:-1]) / 2 - widths**2 * xp.diff(variance) / 12
+        gaps = xp.where(temperatures[:-1] > 0, trapezoids - (up - down), 0)
+        is_small = xp.abs(gaps) <= error / (1 + xp.sum(widths > 0))
+        discretisation = xp.sum(xp.where(is_small, gaps, 0))
+        stepping_stone = xp.sum(up - down)
+        rounding = 8 * xp.finfo(mean.dtype).eps * (1 + xp.abs(stepping_stone))
+        return PathEstimate(
+            log_ml=stepping_stone + discretisation,
+            mcse=xp.sqrt(error**2 + discretisation**2 + rounding**2),
+            discretisation=xp.abs(discretisation),
+            trapezoid=stepping_stone + xp.sum(gaps),
+            stepping_stone=stepping_stone,
+            mean=mean,
+            sd=xp.sqrt(variance),
+            influence=influence,
+        )
+
+
 def integrate_path(temperatures: Array, integrand: Array) -> PathEstimate:
     """Integrate along a path, by two rules from the same draws.
 
@@ -226,34 +300,4 @@ def integrate_path(temperatures: Array, integrand: Array) -> PathEstimate:
     integrand : (chain, sweep, rung)
         At temperature 0 it may be ``-inf``, and its mean need not exist.
     """
-    xp = namespace(temperatures, integrand)
-    widths, count = xp.diff(temperatures), integrand.shape[0] * integrand.shape[1]
-
-    def stones(log_weights: Array) -> tuple[Array, Array]:
-        peak = xp.max(log_weights, axis=(0, 1))
-        weights = xp.exp(log_weights - peak)
-        mean = xp.mean(weights, axis=(0, 1))
-        return peak + xp.log(mean), xp.sum(weights / mean, axis=-1) / count
-
-    up, up_influence = stones(integrand[..., :-1] * widths / 2)
-    down, down_influence = stones(integrand[..., 1:] * -widths / 2)
-    influence = up_influence - down_influence
-    error = xp.sqrt(variance_of_sum(influence))
-
-    bounded = xp.maximum(integrand, -(xp.finfo(integrand.dtype).max ** 0.4))
-    mean, variance = xp.mean(bounded, axis=(0, 1)), xp.var(bounded, axis=(0, 1))
-    trapezoids = widths * (mean[1:] + mean[:-1]) / 2 - widths**2 * xp.diff(variance) / 12
-    gaps = xp.where(temperatures[:-1] > 0, trapezoids - (up - down), 0)
-    discretisation = xp.sum(xp.where(xp.abs(gaps) <= error / len(temperatures), gaps, 0))
-    stepping_stone = xp.sum(up - down)
-    rounding = 8 * xp.finfo(integrand.dtype).eps * (1 + xp.abs(stepping_stone))
-    return PathEstimate(
-        log_ml=stepping_stone + discretisation,
-        mcse=xp.sqrt(error**2 + discretisation**2 + rounding**2),
-        discretisation=xp.abs(discretisation),
-        trapezoid=stepping_stone + xp.sum(gaps),
-        stepping_stone=stepping_stone,
-        mean=mean,
-        sd=xp.sqrt(variance),
-        influence=influence,
-    )
+    return PathSums.of(temperatures, integrand).estimate(temperatures)

@@ -1,4 +1,4 @@
-"""What is known of one model's cells. Results are made from ledgers, and checkpoints save them."""
+"""What is known of one model's cells. Results are made from tables, and checkpoints save them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from jaxbf._checks import Problem, judge
+from jaxbf._estimators.contract import BRIDGED, GIVEN, REWEIGHTED, TEMPERED, WEIGHTED
 from jaxbf.results._files import storable
 from jaxbf.results._sentence import NOT_ESTIMATED
 
@@ -22,7 +23,6 @@ DIAGNOSTICS = (
     "pareto_k",
 )
 COLUMNS = ("log_ml", "variance", "route", *DIAGNOSTICS)
-GIVEN, REWEIGHTED, BRIDGED, TEMPERED, WEIGHTED = range(5)
 _CONSTANTS = {"log_ml", "trapezoid", "stepping_stone"}
 
 Problems = tuple[Problem, ...]
@@ -64,8 +64,8 @@ def entry_of(
 
 
 @dataclass(eq=False)
-class Ledger:
-    """The estimates of a model's distinct cells, and the cell behind each row of the table.
+class Table:
+    """The estimates of a model's distinct cells, and the cell behind each row of the grid.
 
     Attributes
     ----------
@@ -89,7 +89,7 @@ class Ledger:
     methods: tuple[str, ...]
     factors: tuple[str, ...] = ()
     is_improper: bool = False
-    mass: "Ledger | None" = None
+    mass: "Table | None" = None
     doubts: Problems = ()
     priors: dict[str, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
@@ -183,7 +183,7 @@ class Ledger:
         return found | {"sampled": self.column("route") >= BRIDGED}
 
     def summary(self) -> dict[str, Any]:
-        """The estimate and the diagnostics of a ledger that has one row."""
+        """The estimate and the diagnostics of a table that has one row."""
         found = self.details | {
             "log_ml": float(self.log_ml[0]),
             "mcse": math.sqrt(self.variance[0]),
@@ -196,14 +196,14 @@ class Ledger:
 
 
 def terms_of(models: Sequence[Term]) -> list[Term]:
-    """Sides or ledgers, and then those of their priors' masses. Checkpoints number them so."""
+    """Sides or tables, and then those of their priors' masses. Checkpoints number them so."""
     return [*models, *(mass for model in models if (mass := cast(Any, model).mass))]
 
 
 def join_verdicts(
     verdicts: Iterable[tuple[np.ndarray, list[Problems]]],
 ) -> tuple[np.ndarray, list[Problems]]:
-    """Several `Ledger.verdicts` over the same rows, as one."""
+    """Several `Table.verdicts` over the same rows, as one."""
     columns, kinds = zip(*verdicts, strict=True)
     shape = tuple(map(len, kinds))
     present, codes = np.unique(np.ravel_multi_index(columns, shape), return_inverse=True)
@@ -213,21 +213,21 @@ def join_verdicts(
     ]
 
 
-def describe(ledgers: Sequence[Ledger]) -> dict[str, Any]:
+def describe(tables: Sequence[Table]) -> dict[str, Any]:
     """The fields ``method``, ``factors``, ``priors`` and ``num_draws`` of a result."""
     routes = [
-        ((*ledger.methods, "importance sampling")[route], route)
-        for ledger in terms_of(ledgers)
+        ((*table.methods, "importance sampling")[route], route)
+        for table in terms_of(tables)
         for route in (GIVEN, WEIGHTED, BRIDGED, TEMPERED, REWEIGHTED)
-        if route in ledger.values[COLUMNS.index("route")]
+        if route in table.values[COLUMNS.index("route")]
     ]
     names = dict.fromkeys(name for name, route in routes if name != "exact" and route != REWEIGHTED)
     reweighted = any(route == REWEIGHTED for _, route in routes)
-    is_exact = all(np.all(ledger.column("route") == GIVEN) for ledger in terms_of(ledgers))
+    is_exact = all(np.all(table.column("route") == GIVEN) for table in terms_of(tables))
     method = " and ".join(names) or ("exact" if is_exact else NOT_ESTIMATED)
     return {
         "method": method + " with reweighting" * reweighted,
-        "priors": {ledger.name: ledger.priors for ledger in ledgers},
-        "num_draws": sum(ledger.num_draws for ledger in terms_of(ledgers)),
-        "factors": tuple(dict.fromkeys(name for ledger in ledgers for name in ledger.factors)),
+        "priors": {table.name: table.priors for table in tables},
+        "num_draws": sum(table.num_draws for table in terms_of(tables)),
+        "factors": tuple(dict.fromkeys(name for table in tables for name in table.factors)),
     }

@@ -7,48 +7,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from jaxbf._checks import MIN_ESS
-from jaxbf._engine import BUNDLE, SEGMENT, Engine, Programs, open_engine
+from jaxbf._engine import SEGMENT, Block, Engine, Programs, open_engine
 from jaxbf._engine.clock import Clock
-from jaxbf._settings import NUTS, Bridge, Method, Thermodynamic
+from jaxbf._estimators import policy
+from jaxbf._model import Cells, Density
+from jaxbf._model.cells import scramble
+from jaxbf._model.density import JOINT
+from jaxbf._settings import NUTS, Method, Thermodynamic
 
-PILOT_DRAWS = 2048
-_FEW_TARGETS = 32
 _BAR_DELAY = 2.0
-
-
-class Effort(NamedTuple):
-    """The least and the most work that goes into a posterior, where the settings leave it open.
-
-    Attributes
-    ----------
-    num_starts
-        Optimiser runs in the search for modes. Small models get four times as many.
-    max_draws, max_path_draws
-        The budgets of the default method: for the bridge, and for tempering if chains stay apart.
-    """
-
-    num_chains: int = 8
-    num_warmup: int = 150
-    pilot_draws: int = PILOT_DRAWS
-    num_starts: int = 24
-    min_ess: int = MIN_ESS
-    max_draws: int = Bridge().max_draws
-    max_path_draws: int = Thermodynamic().max_draws
-
-
-def effort_for_simulations(dim: int, precision: float) -> Effort:
-    """Among many simulated data sets, easy ones must be quick and hard ones must end."""
-    if precision < 0.04:
-        return Effort()
-    if dim > 32:
-        return Effort(max_draws=40_000, max_path_draws=0)
-    return Effort(4, 80, 512, 8, 100, max_draws=40_000, max_path_draws=400_000)
 
 
 @dataclass
@@ -61,9 +33,11 @@ class Job:
     precision: float
     seed: int
     bar: tqdm
-    effort: Effort = field(default_factory=Effort)
+    effort: policy.Effort = field(default_factory=policy.Effort)
     num_draws: int | None = None
     """The draws so far, once the bar has gone over to counting cells."""
+    max_width: int = 2**31
+    """The cells in a block, once one has run out of memory."""
 
     @property
     def engine(self) -> Engine:
@@ -79,22 +53,25 @@ class Job:
         return isinstance(self.method, Thermodynamic) and self.method.path == "prior"
 
     @property
+    def has_many_cells(self) -> bool:
+        return self.programs.num_cells > policy.FEW_CELLS
+
+    @property
     def num_chains(self) -> int:
-        idle = self.engine.accelerated and not self.programs.many
-        return self.sampler.num_chains or (32 if idle else self.effort.num_chains)
+        is_idle = self.engine.accelerated and not self.has_many_cells
+        return self.sampler.num_chains or (
+            policy.IDLE_CHAINS if is_idle else self.effort.num_chains
+        )
 
     @property
     def pilot_segments(self) -> int:
-        """Segments of each chain in the first instalment of draws."""
-        draws = max(
-            self.sampler.num_samples or 0, self.effort.pilot_draws / self.num_chains, 2 * SEGMENT
-        )
-        return math.ceil(draws / SEGMENT)
+        """Segments of each chain in the pilot run."""
+        return max(math.ceil(self.effort.pilot_draws / self.num_chains / SEGMENT), 2)
 
     @property
-    def bundle_size(self) -> int:
-        """Segments in one lane of the bridge: a fold of the first instalment."""
-        return BUNDLE * self.effort.pilot_draws // PILOT_DRAWS
+    def first_draws(self) -> int:
+        """The draws of a cell's chains before they are first judged."""
+        return self.num_chains * max(self.sampler.num_samples or 0, self.pilot_segments * SEGMENT)
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -103,20 +80,52 @@ class Job:
         settings = {"precision": self.precision, "sampler": asdict(self.sampler), "method": method}
         return {"seed": self.seed, "settings": settings}
 
-    def expect_targets(self, count: int) -> None:
-        """Choose batch shapes for this many posteriors at once."""
-        self.programs = Programs(self.engine, many=count > _FEW_TARGETS)
+    def expect_cells(self, count: int) -> None:
+        """Choose the shapes of blocks for this many posteriors of one density."""
+        self.programs = Programs(self.engine, count)
+
+    def capacity(self, density: Density) -> int:
+        """The cells to sample at once: all that fit, and on threads only a few seconds' worth."""
+        if self.engine.vectorized:
+            # Each rung of a path takes about as much memory as a chain.
+            rungs = policy.FIRST_PRIOR_RUNGS if isinstance(self.method, Thermodynamic) else 1
+            num_draws = self.num_chains * self.pilot_segments * SEGMENT
+            return self.programs.capacity(density, rungs * self.num_chains, num_draws)
+        brief = 2**17 * self.engine.num_threads // (density.graph.work(JOINT, [0])[0] + 4096)
+        brief *= policy.PILOT_DRAWS // self.effort.pilot_draws
+        return min(max(brief, 4), 2**26 // (9 * policy.PILOT_DRAWS * (density.dim + 8)) + 1)
 
     def stream(self, *identity: int) -> np.random.Generator:
         """Random numbers that depend on the seed and on what is computed, and on nothing else."""
         return np.random.default_rng([self.seed, *identity])
+
+    def streams(self, cells: Cells, purpose: int) -> np.ndarray:
+        """The same for each of some cells, as `Block.streams`."""
+        return scramble(cells.digests() + self.stream(purpose).integers(2**64, dtype=np.uint64))
+
+    def most_in_block(self, density: Density) -> int:
+        """The cells of a full block, which has room for a null beside a step of a sweep."""
+        return min(self.capacity(density) + 1, self.max_width) if self.engine.vectorized else 2**31
+
+    def width(self, density: Density, size: int) -> int:
+        """The rows of a block of so many cells."""
+        return self.programs.width(size, self.most_in_block(density))
+
+    def open_block(self, cells: Cells, streams: np.ndarray) -> Block:
+        return self.programs.open_block(cells, streams, self.width(cells.density, cells.size))
+
+    def lone_block(self, cell: Cells, purpose: int) -> Block:
+        """A block for a cell that no other will join."""
+        return self.programs.open_block(cell, self.streams(cell, purpose), len(self.engine.devices))
 
     def plan(self, num_draws: int) -> None:
         """Tell the progress bar how many draws are still to come, as far as is known."""
         if self.num_draws is None:
             self.bar.total = self.bar.n + num_draws
 
-    def report(self, num_draws: int) -> None:
+    def report(self, block: Block | None = None, num_draws: int = 0) -> None:
+        """Count so many draws for each active cell, or only let the bar move on."""
+        num_draws *= 0 if block is None or block.is_rehearsal else int(block.active.sum())
         if self.num_draws is None:
             self.bar.total = max(self.bar.total or 0, self.bar.n + num_draws)
             self.bar.update(num_draws)

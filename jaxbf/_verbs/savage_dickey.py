@@ -11,31 +11,25 @@ from jaxbf import core
 from jaxbf._checks import (
     MAX_DIVERGENT,
     OUT_OF_TIME,
-    measure_clamping,
     require_defined,
     undefined_priors,
     validate,
     warn_of,
 )
-from jaxbf._engine import SEGMENT, OutOfTime
+from jaxbf._engine import SEGMENT, Block, OutOfTime
 from jaxbf._errors import ModelError
-from jaxbf._estimate import chains as sampling
-from jaxbf._estimate import starts
 from jaxbf._estimate.adoption import unconstrain
-from jaxbf._estimate.defaults import Priors, require_stated_priors
-from jaxbf._estimate.fit import Fit
-from jaxbf._estimate.funnels import Funnel
-from jaxbf._estimate.job import Job, open_job
-from jaxbf._estimate.verbs import estimate, ratio_of
+from jaxbf._estimate.fit import Fit, draw_into, join_draws, measure_clamping
+from jaxbf._estimators import policy, starts
+from jaxbf._estimators.chains import Chains, warm_up
+from jaxbf._estimators.funnels import Funnel
+from jaxbf._estimators.job import Job, open_job
 from jaxbf._model import Cells, Model, trace_models
 from jaxbf._settings import NUTS
-from jaxbf.core._bridge import NUM_FOLDS, training_fold
+from jaxbf._verbs.defaults import Priors, require_stated_priors
+from jaxbf._verbs.verbs import estimate, ratio_of
+from jaxbf.core._bridge import NUM_FOLDS, split_folds
 from jaxbf.results import Ordinates, SavageDickey
-
-# Strict, since the draws come from one side only: uneven terms have a tail that is not yet seen.
-_MIN_ESS, _MIN_EFFICIENCY = 400, 0.4
-_MAX_PARETO_K = 0.3
-_MAX_EXTRA_DRAWS = 16_384
 
 
 def savage_dickey(
@@ -93,7 +87,7 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
     """The Bayes factor's fields, or ``None`` if this route cannot be trusted to give them."""
     (full,), (nested,) = trace_models([fit.part.model, null], {}, 1, "always")
     validate(job.programs, nested)
-    density, draws = full.cells.density, fit.positions_for(job, full)
+    density, draws = full.cells.density, fit.draws_for(job, full).positions
     if nested.cells.density is not density or fit.problems or draws.shape[1] < SEGMENT:
         return None
     # A prior's mass takes the bridge to find, or to check.
@@ -102,10 +96,10 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         return None
     for part in (full, nested):
         require_defined(job.programs, part, job.precision)
-    chains = sampling.Chains(full.cells, job.stream(0), job.sampler.target_accept_prob)
+    block, chains = job.lone_block(full.cells, 2**32 + 1), None
     try:
         with job.clock.enforced():
-            if not fit.is_vetted and starts.finds_other_modes(job, chains, draws):
+            if not fit.is_vetted and starts.chains_elsewhere(job, block, draws):
                 return None
     except (Funnel, OutOfTime):
         return None
@@ -125,25 +119,29 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         variance = sum(core.variance_of_sum(np.exp(batch - pooled.log_ml[0])) for batch in batches)
         extra = flat.size * (variance / job.precision**2 - 1)
         if (
-            pooled.ess[0] < max(_MIN_ESS, _MIN_EFFICIENCY * flat.size)
-            or pooled.pareto_k[0] > _MAX_PARETO_K
-            or extra > _MAX_EXTRA_DRAWS
+            pooled.ess[0] < max(policy.MIN_ORDINATE_ESS, policy.MIN_ORDINATE_EFFICIENCY * flat.size)
+            or pooled.tail_index[0] > policy.MAX_ORDINATE_TAIL_INDEX
+            or extra > policy.MAX_ORDINATE_DRAWS
         ):
             return None
         if extra <= 0:
             break
         try:
             with job.clock.enforced():
-                more = _draw_more(job, chains, draws, extra + 0.15 * flat.size)
+                chains = chains or warm_up(job, block, starts.resume(job, block, draws))[0]
+                chains, more, diverging = _draw_more(job, block, chains, extra + 0.15 * flat.size)
         except OutOfTime:
             break
-        if more is None:
+        except Funnel:
+            return None
+        if diverging.mean() > MAX_DIVERGENT:
             return None
         batches.append(_log_terms(job, full.cells, nested.cells, tested, at, more))
     weights = {
         "num_draws": flat.size,
         "weight_ess": float(pooled.ess[0]),
         "pareto_k": float(pooled.pareto_k[0]),
+        "tail_index": float(pooled.tail_index[0]),
     }
     return {
         "log_bf": math.log(flat.size) - float(pooled.log_ml[0]),
@@ -160,17 +158,11 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
 
 
 def _draw_more(
-    job: Job, chains: sampling.Chains, earlier: np.ndarray, count: float
-) -> np.ndarray | None:
-    if chains.state is None:
-        sampling.resume(job, chains, earlier)
-        try:
-            sampling.warm_up(job, [chains])
-        except Funnel:
-            return None
-    length = max(math.ceil(count / job.num_chains / SEGMENT), job.pilot_segments) * SEGMENT
-    (draws,) = sampling.advance(job, [chains], length, gradients=False)
-    return None if draws.diverging.mean() > MAX_DIVERGENT else draws.position
+    job: Job, block: Block, chains: Chains, count: float
+) -> tuple[Chains, np.ndarray, np.ndarray]:
+    length = math.ceil(max(count, job.first_draws) / job.num_chains / SEGMENT) * SEGMENT
+    chains = draw_into(pieces := list[Any](), job, block, chains, length)
+    return chains, *join_draws(pieces)
 
 
 def _log_terms(
@@ -179,12 +171,11 @@ def _log_terms(
     """For each (chain, draw), the log of a term whose mean is the null's Bayes factor."""
     draws = draws[:, draws.shape[1] % SEGMENT :]
     flat = draws.reshape(-1, draws.shape[-1])
-    folds, gradients = (
-        np.split(x, NUM_FOLDS) for x in (flat, job.programs.evaluate(full, flat, "gradient"))
-    )
+    folds, training = split_folds(draws)
+    _, gradients = split_folds(job.programs.evaluate(full, flat, "gradient").reshape(draws.shape))
 
     def weigh(fold: int) -> tuple[np.ndarray, ...]:
-        proposal = core.fit_proposal(folds[training_fold(fold)], gradients[training_fold(fold)])
+        proposal = core.fit_proposal(training[fold], gradients[fold])
         return core.conditional_weights(proposal, folds[fold], tested, at)
 
     log_weights, slid, mirrored = map(
@@ -194,7 +185,7 @@ def _log_terms(
     log_null = job.programs.log_joint(null, slid * (1 - tested.sum(axis=0)))
     log_null += len(tested) / 2 * math.log(math.tau)
     terms = log_weights + log_null - job.programs.log_joint(full, flat)
-    if measure_clamping(job.programs, null, slid).get("clamped"):
+    if measure_clamping(job, null, slid).get("clamped"):
         terms[:] = np.nan
     # Weight that falls beyond a wall of zero density would be lost without a trace.
     return np.where(np.isfinite(job.programs.log_joint(full, mirrored)), terms, np.nan).reshape(

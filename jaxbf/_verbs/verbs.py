@@ -8,19 +8,19 @@ import numpy as np
 
 from jaxbf._checks import warn_of
 from jaxbf._errors import ModelError, suggest
-from jaxbf._estimate.curves import divide_curves
-from jaxbf._estimate.job import Job, open_job
-from jaxbf._estimate.ledger import describe
-from jaxbf._estimate.posing import pose
 from jaxbf._estimate.sides import Side, Source
-from jaxbf._estimate.solving import solve
+from jaxbf._estimate.steps import solve
+from jaxbf._estimate.table import describe
+from jaxbf._estimators.job import Job, open_job
 from jaxbf._settings import NUTS, Method
+from jaxbf._verbs.curves import divide_curves
+from jaxbf._verbs.problem import set_up
 from jaxbf.results import BayesFactor, Comparison, MarginalLikelihood, Sensitivity
 
 
 def estimate(job: Job, sources: Sequence[Source], names: Sequence[str] = ()) -> list[Side]:
     """Check a question of one row, and answer it."""
-    sides = pose(job, sources, {}, names=names)
+    sides = set_up(job, sources, {}, names=names)
     solve(job, sides)
     return sides
 
@@ -61,14 +61,14 @@ def marginal_likelihood(
     with open_job(sampler, seed, progress, method, precision, max_seconds=max_seconds) as job:
         (side,) = estimate(job, [model_or_fit])
         result = MarginalLikelihood(
-            log_ml=float(side.ledger.log_ml[0]),
-            mcse=math.sqrt(side.ledger.variance[0]),
+            log_ml=float(side.table.log_ml[0]),
+            mcse=math.sqrt(side.table.variance[0]),
             name=side.name,
             observations=side.data(job).fingerprint(),
             priors_from_data=side.priors_from_data,
-            problems=tuple(problem.text for problem in side.ledger.problems_at()),
-            diagnostics=side.ledger.summary(),
-            **describe([side.ledger]) | job.provenance,
+            problems=tuple(problem.text for problem in side.table.problems_at()),
+            diagnostics=side.table.summary(),
+            **describe([side.table]) | job.provenance,
         )
     warn_of(result.problems)
     return result
@@ -110,7 +110,7 @@ def bayes_factor(
 
 def ratio_of(sides: Sequence[Side]) -> dict[str, Any]:
     """The fields of the Bayes factor of one side over another."""
-    top, bottom = (side.ledger for side in sides)
+    top, bottom = (side.table for side in sides)
     return {
         "log_bf": float(top.log_ml[0] - bottom.log_ml[0]),
         "mcse": math.sqrt(top.variance[0] + bottom.variance[0]),
@@ -159,19 +159,19 @@ def compare(
     weights = _read_prior(prior, list(models))
     with open_job(sampler, seed, progress, method, precision, max_seconds=max_seconds) as job:
         sides = estimate(job, list(models.values()), names=names)
-    ledgers = [side.ledger for side in sides]
-    log_ml = np.array([ledger.log_ml[0] for ledger in ledgers])
+    tables = [side.table for side in sides]
+    log_ml = np.array([table.log_ml[0] for table in tables])
     result = Comparison(
         names=tuple(names),
         against=against,
         prior=weights,
         log_ml=np.full_like(log_ml, np.nan) if sides[0].improper else log_ml,
         log_bf=log_ml - log_ml[names.index(against)],
-        log_ml_mcse=np.sqrt([ledger.variance[0] for ledger in ledgers]),
-        sound=np.array([not ledger.problems_at() for ledger in ledgers]),
+        log_ml_mcse=np.sqrt([table.variance[0] for table in tables]),
+        sound=np.array([not table.problems_at() for table in tables]),
         problems=_problems(sides),
-        diagnostics={ledger.name: ledger.summary() for ledger in ledgers},
-        **describe(ledgers) | job.provenance,
+        diagnostics={table.name: table.summary() for table in tables},
+        **describe(tables) | job.provenance,
     )
     warn_of(result.problems)
     return result
@@ -189,4 +189,4 @@ def _read_prior(prior: Any, names: list[str]) -> np.ndarray:
 
 
 def _problems(sides: Sequence[Side]) -> tuple[str, ...]:
-    return tuple(f"{side.name}: {p.text}" for side in sides for p in side.ledger.problems_at())
+    return tuple(f"{side.name}: {p.text}" for side in sides for p in side.table.problems_at())

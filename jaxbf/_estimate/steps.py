@@ -1,33 +1,31 @@
 """Estimate every cell of some sides, step by step, to a joint precision."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jaxbf._checks import OUT_OF_TIME
 from jaxbf._engine import OutOfTime
-from jaxbf._estimate.anchor import Anchor
-from jaxbf._estimate.chains import Chains
+from jaxbf._estimate import loop
+from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.fit import Fit
-from jaxbf._estimate.funnels import Funnel
-from jaxbf._estimate.job import Job
-from jaxbf._estimate.ledger import BRIDGED, WEIGHTED, Entry, terms_of
 from jaxbf._estimate.mixture import prepare_reweighting
-from jaxbf._estimate.planning import Task, divide_pool, plan_pass, share_budget
+from jaxbf._estimate.plan import Task, divide_pool, plan_pass, share_budget
 from jaxbf._estimate.pool import Pool
-from jaxbf._estimate.settling import first_route, prepare, settle, take_stock
 from jaxbf._estimate.sides import Side
-
-# The anchors of a large pool see only some of its cells, and must leave room for the rest.
-_FOCUS_MARGIN = 0.85
+from jaxbf._estimate.table import Entry, terms_of
+from jaxbf._estimators import policy
+from jaxbf._estimators.funnels import Funnel
+from jaxbf._estimators.job import Job
 
 
 class Journal:
     """Where finished work goes, and which work is this process's. By default: nowhere, and all."""
 
     def record(self, side: int, entry: Entry) -> None:
-        """Take note of news in the ledger of a side."""
+        """Take note of news in the table of a side."""
 
     def end_step(self) -> None:
         """Take note that the news so far belongs together."""
@@ -37,7 +35,7 @@ class Journal:
         return True
 
     def end_pass(self, owned: Sequence[tuple[int, np.ndarray]], is_late: bool) -> bool:
-        """Bring the ledgers up to date, given the sides and cells that fell to this process.
+        """Bring the tables up to date, given the sides and cells that fell to this process.
 
         Returns whether the time of any process has run out.
         """
@@ -47,7 +45,7 @@ class Journal:
 def solve(
     job: Job, sides: Sequence[Side], share_draws: bool = True, journal: Journal | None = None
 ) -> None:
-    """Fill in the sides' ledgers. What they already hold is not done again."""
+    """Fill in the sides' tables. What they already hold is not done again."""
     _Solver(job, sides, share_draws, journal or Journal()).run()
 
 
@@ -65,7 +63,7 @@ class _Solver:
             self.shares = np.full(len(self.sides), self.budget / (2 if sides == self.sides else 4))
             return
         # A finished estimate cannot be improved, and may not starve the others either.
-        given = sum(side.ledger.worst for side in sides if not side.parts)
+        given = sum(side.table.worst for side in sides if not side.parts)
         self.budget = max(self.budget - given, self.budget / 4)
         self.shares = share_budget(self.sides, self.steps, self.budget)
         # These sides end in the first step, so what they leave unused is known to all the others.
@@ -85,7 +83,7 @@ class _Solver:
                 is_late = True
             if self.journal.end_pass(owned, is_late):
                 for side in self.sides:
-                    side.ledger.unfinished = OUT_OF_TIME
+                    side.table.unfinished = OUT_OF_TIME
                 return
             self.number += 1
             self.steps = plan_pass(self.job, self.sides, self.number, self.share_draws)
@@ -104,7 +102,7 @@ class _Solver:
         if not any(map(self._is_open, mine)):
             return
         margins = [
-            1 if len(a.cells) == len(b.cells) else _FOCUS_MARGIN
+            1 if len(a.cells) == len(b.cells) else policy.FOCUS_MARGIN
             for a, b in zip(step, focused, strict=True)
         ]
         pools = self._sample(focused, margins)
@@ -119,54 +117,60 @@ class _Solver:
         return self.sides[task.side].offsets[task.part] + task.cells
 
     def _is_open(self, task: Task) -> bool:
-        ledger, cells = self.sides[task.side].ledger, self._numbers(task)
-        return bool(np.any((ledger.passes[cells] <= self.number) & ~ledger.done[cells]))
+        table, cells = self.sides[task.side].table, self._numbers(task)
+        return bool(np.any((table.passes[cells] <= self.number) & ~table.done[cells]))
 
     def _enter(self, task: Task, entry: Entry, is_final: bool = True) -> None:
-        ledger, cells = self.sides[task.side].ledger, self._numbers(task)
+        table, cells = self.sides[task.side].table, self._numbers(task)
         entry = entry._replace(
             cells=cells,
             passes=np.full(len(cells), self.number + 1),
             problems={int(cells[at]): own for at, own in entry.problems.items()},
-            non_centred=tuple(sorted(ledger.non_centred)),
+            non_centred=tuple(sorted(table.non_centred)),
         )
-        self.job.report_cells(ledger.enter(entry))
+        self.job.report_cells(table.enter(entry))
         if is_final:
             self.journal.record(task.side, entry)
 
     def _allowed(self, side: int, worst: dict[int, float]) -> float:
         """A side's share of the variance, and what frugal sides leave of theirs."""
         return self.shares[side] + sum(
-            max(self.shares[at] - worst.get(at, self.sides[at].ledger.worst), 0)
+            max(self.shares[at] - worst.get(at, self.sides[at].table.worst), 0)
             for at in self.frugal
             # The slack goes to one side only.
             if at != side and len(self.sides) == 2
         )
 
     def _sample(self, tasks: list[Task], margins: list[float]) -> list[Pool]:
-        """Sample the tasks together, or in halves if memory runs out. Halves return no pools."""
-        try:
-            while (pools := self._attempt(tasks, margins)) is None:
-                pass
-            return pools
-        except MemoryError:
-            if any(task.is_pooled for task in tasks) or all(len(t.cells) == 1 for t in tasks):
-                raise
+        """Sample the tasks together, or in parts if memory runs out. Parts return no pools."""
+        job, is_pooled = self.job, any(task.is_pooled for task in tasks)
+        while is_pooled or sum(len(task.cells) for task in tasks) <= job.max_width:
+            anchors = Anchors(job)
+            try:
+                if (pools := self._attempt(anchors, tasks, margins)) is not None:
+                    return pools
+            except MemoryError:
+                widest = max((batch.block.width for batch in anchors.batches), default=1)
+                if min(widest, job.max_width) < 2:
+                    raise
+                job.max_width = min(widest, job.max_width) // 2
         for task in tasks:
-            for half in np.array_split(task.cells, min(len(task.cells), 2)):
-                self._sample([task._replace(cells=half)], [1])
+            for cells in np.array_split(task.cells, math.ceil(len(task.cells) / job.max_width)):
+                self._sample([task._replace(cells=cells)], [1])
         return []
 
-    def _attempt(self, tasks: list[Task], margins: list[float]) -> list[Pool] | None:
+    def _attempt(
+        self, anchors: Anchors, tasks: list[Task], margins: list[float]
+    ) -> list[Pool] | None:
         """Sample the tasks and enter what comes of it, unless sites must first be non-centred."""
         self.job.clock.check()
-        pools = [self._pool(task) for task in tasks]
+        pools = [self._pool(anchors, task) for task in tasks]
         try:
             self._refine(tasks, pools, margins)
         except OutOfTime:
             with self.job.clock.enforced(False):
+                loop.take_stock(self.job, anchors)
                 for pool in pools:
-                    take_stock(self.job, list(pool.anchors.values()))
                     pool.cut_short()
             # A checkpoint is not told, so that a resumed sweep does these cells properly.
             self._enter_pools(tasks, pools, is_final=False)
@@ -175,7 +179,7 @@ class _Solver:
             for task in tasks:
                 side = self.sides[task.side]
                 if side.parts[task.part].cells.density is funnel.density:
-                    side.ledger.non_centred |= funnel.sites
+                    side.table.non_centred |= funnel.sites
             return None
         self._enter_pools(tasks, pools, is_final=True)
         return pools
@@ -183,36 +187,27 @@ class _Solver:
     def _enter_pools(self, tasks: list[Task], pools: list[Pool], is_final: bool) -> None:
         for task, pool in zip(tasks, pools, strict=True):
             self._enter(task, pool.entry(), is_final)
-            if self.sides[task.side].ledger.size == 1:
-                self.sides[task.side].ledger.details = pool.anchors[0].diagnostics
+            if self.sides[task.side].table.size == 1:
+                self.sides[task.side].table.details = pool.anchors.diagnostics(pool.rows[0])
 
-    def _pool(self, task: Task) -> Pool:
+    def _pool(self, anchors: Anchors, task: Task) -> Pool:
         job, side = self.job, self.sides[task.side]
         whole = side.part_to_sample(task.part)
         part, fit = whole.only(task.cells), side.source if isinstance(side.source, Fit) else None
-
-        route = first_route(job, part.cells.density)
-        route = BRIDGED if route == WEIGHTED and fit is not None else route
-
-        def make_anchor(cell: int) -> Anchor:
-            rng = job.stream(task.side, part.cells.digest(cell))
-            chains = Chains(part.cells.take([cell]), rng, job.sampler.target_accept_prob)
-            anchor = Anchor(chains, (job.method or job.effort).max_draws, route)
-            if fit is not None and not part.settings and not part.static:
-                anchor.adopted = fit.positions_for(job, whole)
-                anchor.proven, anchor.vetted = fit.is_proven, fit.is_vetted
-                anchor.adopted_divergent = fit.diagnostics["divergent"]
-            return anchor
-
+        estimator = policy.first_estimator(job.method, job.sampler, part.cells.density, bool(fit))
+        given = None
         if fit is None:
-            prepare(job, part.cells.take([0]), route)
+            loop.prepare(job, part.cells, estimator)
+        elif not part.settings and not part.static:
+            given = fit.draws_for(job, whole)
         if task.is_pooled:
             prepare_reweighting(job, part.cells)
-        return Pool(job, part, make_anchor, task.is_pooled)
+        options = task.side, estimator, given, task.is_pooled
+        return Pool(anchors, part, lambda cells: anchors.add(cells, *options), task.is_pooled)
 
     def _refine(self, tasks: list[Task], pools: list[Pool], margins: list[float]) -> None:
         while True:
-            settle(self.job, [anchor for pool in pools for anchor in pool.anchors.values()])
+            loop.run(self.job, pools[0].anchors)
             worst: dict[int, float] = {}
             for task, pool in zip(tasks, pools, strict=True):
                 pool.update()

@@ -38,9 +38,11 @@ def conditional_weights(
     (bend, normal), count, xp = proposal, len(tested), namespace(draws, tested)
     straight, others = bend.straighten(draws), 1 - xp.sum(tested, axis=0)
     null = bend.straighten(draws * others + at @ tested)
-    # Hubs that move the null about, in straightened coordinates, stay where they are.
-    links = xp.concatenate([bend.squeeze, bend.drift]).reshape(3, len(bend.hubs), -1) @ tested.T
-    given = xp.concatenate([tested, bend.hubs * others * xp.any(links != 0, axis=(0, 2))[:, None]])
+    # Scale parameters that move the null about, in straightened coordinates, stay where they are.
+    links = xp.concatenate([bend.squeeze, bend.drift]).reshape(3, len(bend.scales), -1) @ tested.T
+    given = xp.concatenate(
+        [tested, bend.scales * others * xp.any(links != 0, axis=(0, 2))[:, None]]
+    )
     loadings = normal.rotate(given * normal.scale, 1)
     joint = xp.linalg.inv(loadings @ loadings.T + xp.diag(1 - xp.sum(given, axis=1)))[:count]
     precision, lines = joint[:, :count], joint @ normal.colour(loadings)

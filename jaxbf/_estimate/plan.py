@@ -1,4 +1,4 @@
-"""Cut the cells of a table into steps that fit in memory, and that can be redone or shared out.
+"""Cut the cells of a grid into steps that fit in memory, and that can be redone or shared out.
 
 A *pass* looks at every cell that is still open. Cells that a pool cannot reach are left to the
 next pass, which cuts them into smaller tiles, until they are few enough for chains of their own.
@@ -13,19 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbf._estimate.bridging import MAX_TRAINING_DRAWS
 from jaxbf._estimate.interpolation import can_interpolate
-from jaxbf._estimate.job import PILOT_DRAWS, Job
 from jaxbf._estimate.sides import Side
+from jaxbf._estimators import policy
+from jaxbf._estimators.job import Job
 from jaxbf._model import Density, Part
-from jaxbf._model.density import JOINT
 
-_MIN_POOLED = 4
-_TYPICAL_ANCHORS = 8
+# Each density's programs are held while its cells are sampled.
 _MAX_DENSITIES = 4
-_MAX_FOCUS = 4096
 # Interpolation costs about the same for a block of any size, up to what memory allows.
 _MAX_INTERPOLATED = 2**18
+# No side is asked for so much less variance than another that it becomes the dearer one.
 _MAX_WEIGHT = 9.0
 
 
@@ -38,22 +36,12 @@ class Task(NamedTuple):
     is_pooled: bool
 
 
-def capacity(job: Job, density: Density) -> int:
-    """The cells to sample at once: all that fit, and on a CPU only a few seconds' worth."""
-    numbers, engine = 3 * MAX_TRAINING_DRAWS * (density.dim + 8), job.engine
-    if engine.accelerated:
-        return min(2**31 // numbers + 1, max(job.programs.most_lanes // job.num_chains, 1))
-    brief = 2**17 * engine.num_threads // (density.graph.work(JOINT, [0])[0] + 4096)
-    brief *= PILOT_DRAWS // job.effort.pilot_draws
-    return min(max(brief, 4), 2**26 // numbers + 1)
-
-
 def plan_pass(job: Job, sides: Sequence[Side], number: int, share_draws: bool) -> list[list[Task]]:
     """The steps of a pass, each a list of tasks that are sampled together."""
     queue: list[tuple[float, int, Task]] = []
     for index, side in enumerate(sides):
-        passes = side.ledger.passes
-        is_member = (passes > number) | ((passes == number) & ~side.ledger.done)
+        passes = side.table.passes
+        is_member = (passes > number) | ((passes == number) & ~side.table.done)
         tasks = [
             Task(index, at, group, is_pooled)
             for at, part in enumerate(side.parts)
@@ -62,7 +50,7 @@ def plan_pass(job: Job, sides: Sequence[Side], number: int, share_draws: bool) -
             for group, is_pooled in _groups(job, part, cells, number, share_draws)
         ]
         # The sides advance together, the smallest first, so that rows are soon complete.
-        queue += [(at / len(tasks), side.ledger.size, task) for at, task in enumerate(tasks)]
+        queue += [(at / len(tasks), side.table.size, task) for at, task in enumerate(tasks)]
     steps: list[list[Task]] = []
     load, densities = math.inf, set[Density]()
     for *_, task in sorted(queue, key=lambda item: item[:2]):
@@ -71,7 +59,9 @@ def plan_pass(job: Job, sides: Sequence[Side], number: int, share_draws: bool) -
             steps.append([])
             load, densities = 0, set()
         steps[-1].append(task)
-        load += (_TYPICAL_ANCHORS if task.is_pooled else len(task.cells)) / capacity(job, density)
+        load += (policy.TYPICAL_ANCHORS if task.is_pooled else len(task.cells)) / job.capacity(
+            density
+        )
         densities.add(density)
     return steps
 
@@ -79,8 +69,8 @@ def plan_pass(job: Job, sides: Sequence[Side], number: int, share_draws: bool) -
 def _groups(
     job: Job, part: Part, cells: np.ndarray, number: int, share_draws: bool
 ) -> Iterator[tuple[np.ndarray, bool]]:
-    num_cuts, most = 2 * max(number - 1, 0), capacity(job, part.cells.density)
-    if share_draws and len(cells) >= _MIN_POOLED << num_cuts:
+    num_cuts, most = 2 * max(number - 1, 0), job.capacity(part.cells.density)
+    if share_draws and len(cells) >= policy.MIN_POOLED_CELLS << num_cuts:
         tiles = [np.arange(len(cells))]
         places = ranks(part, cells) if num_cuts else np.zeros(0)
         for _ in range(num_cuts):
@@ -114,10 +104,12 @@ def landmarks(places: np.ndarray) -> np.ndarray:
 
 def divide_pool(part: Part, task: Task, block_size: int) -> tuple[np.ndarray, list[np.ndarray]]:
     """The cells that a task's anchors are fitted to, and the others in blocks."""
-    if not task.is_pooled or len(task.cells) <= _MAX_FOCUS:
+    if not task.is_pooled or len(task.cells) <= policy.MAX_FOCUS:
         return task.cells, []
     chosen = np.zeros(len(task.cells), bool)
-    chosen[np.random.default_rng(0).choice(len(chosen), _MAX_FOCUS // 4, replace=False)] = True
+    chosen[np.random.default_rng(0).choice(len(chosen), policy.MAX_FOCUS // 4, replace=False)] = (
+        True
+    )
     chosen[landmarks(ranks(part, task.cells))] = True
     rest = task.cells[~chosen]
     if can_interpolate(part.cells):

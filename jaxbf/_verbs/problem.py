@@ -12,21 +12,20 @@ from jaxbf._checks import (
     survives_tracing,
 )
 from jaxbf._errors import ModelError, suggest
-from jaxbf._estimate import importance
-from jaxbf._estimate.anchor import grouped
-from jaxbf._estimate.chains import prepare_climbing
-from jaxbf._estimate.defaults import Priors, require_stated_priors
 from jaxbf._estimate.fit import Fit
-from jaxbf._estimate.job import Job
-from jaxbf._estimate.priors import mass_of, require_normalised, require_shared_improper
+from jaxbf._estimate.loop import grouped, prepare
 from jaxbf._estimate.sides import Side, Source, model_of
+from jaxbf._estimators import policy
+from jaxbf._estimators.job import Job
 from jaxbf._model import Part, describe_pair, trace_models
 from jaxbf._model.cells import Dataset
 from jaxbf._model.wording import brief
+from jaxbf._verbs.defaults import Priors, require_stated_priors
+from jaxbf._verbs.priors import mass_of, require_normalised, require_shared_improper
 from jaxbf.results import MarginalLikelihood
 
 
-def pose(
+def set_up(
     job: Job,
     sources: Sequence[Source],
     columns: Mapping[str, np.ndarray],
@@ -40,20 +39,21 @@ def pose(
     take is flagged, not refused.
     """
     sides = _trace(job, sources, columns, names)
-    job.expect_targets(
-        sum(1 if share_draws else p.cells.size for side in sides for p in side.parts)
+    alike = grouped((p.cells for side in sides for p in side.parts), lambda cells: cells.density)
+    job.expect_cells(
+        max((sum(1 if share_draws else c.size for c in own) for own in alike), default=1)
     )
     for side in sides:
         for index, part in enumerate(side.parts):
             prepare_validation(job.programs, part.cells)
             if part.cells.density.dim and not isinstance(side.source, Fit):
                 # The sampler is too dear to compile for a question that may yet be refused.
-                is_quick = importance.suits(job, part.cells.density)
-                (importance.prepare if is_quick else prepare_climbing)(job, part.cells.take([0]))
+                first = policy.first_estimator(job.method, job.sampler, part.cells.density)
+                prepare(job, part.cells, first if first == "importance" else None)
             side.validate(job, index, lenient=simulated)
     if misled := [s for s in sides if not all(survives_tracing(job.programs, p) for p in s.parts)]:
         sources = [side.model.untraced() if side in misled else side.source for side in sides]
-        return pose(job, sources, columns, share_draws, names, simulated)
+        return set_up(job, sources, columns, share_draws, names, simulated)
     _require_effect(
         sides, {key: own for key, own in columns.items() if not isinstance(own[0], Dataset)}
     )
@@ -68,10 +68,10 @@ def pose(
             )
         side.describe_priors()
     if not simulated:
-        require_stated_priors([Priors(s.name, s.ledger.priors, s.priors_from_data) for s in sides])
+        require_stated_priors([Priors(s.name, s.table.priors, s.priors_from_data) for s in sides])
     for side in sides:
         side.mass = mass_of(job, side)
-        side.ledger.mass = side.mass.ledger if side.mass else None
+        side.table.mass = side.mass.table if side.mass else None
         require_normalised(job, side)
         for part in side.parts:
             require_defined(job.programs, part, job.precision)
@@ -129,7 +129,7 @@ def _changes_density(parts: Sequence[Part], key: str) -> bool:
 
 def _require_same_data(job: Job, first: Side, second: Side) -> None:
     """Compare the data in one row for each way in which the grid can change them."""
-    variant = np.zeros((2, 2, len(first.ledger.cell_of_row)), int)
+    variant = np.zeros((2, 2, len(first.table.cell_of_row)), int)
     for side, codes in zip((first, second), variant, strict=True):
         for index, part in enumerate(side.parts):
             reaching = part.cells.density.graph.inputs_reaching(part.cells.density.observed, {})

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxbf._checks import OUT_OF_TIME, judge, undefined_priors
 from jaxbf._errors import ModelError
-from jaxbf._estimate.job import Job
-from jaxbf._estimate.ledger import Ledger
 from jaxbf._estimate.sides import Side
-from jaxbf._estimate.solving import solve
+from jaxbf._estimate.steps import solve
+from jaxbf._estimate.table import Table
+from jaxbf._estimators.job import Job
 from jaxbf._model import Part
 from jaxbf._model.lineage import ancestors
 from jaxbf._settings import NUTS
@@ -50,7 +50,7 @@ def mass_of(job: Job, side: Side) -> Side | None:
         if (kept := _split_declared(part)[0])
         for own in part.for_model(part.model.keeping(kept))
     ]
-    return _side_of(job, side, parts, len(side.ledger.cell_of_row)) if parts else None
+    return _side_of(job, side, parts, len(side.table.cell_of_row)) if parts else None
 
 
 def require_normalised(job: Job, side: Side) -> None:
@@ -70,15 +70,15 @@ def require_normalised(job: Job, side: Side) -> None:
         strict = replace(job, sampler=NUTS(), method=None, precision=_CHECK_PRECISION)
         solve(strict, [mass], share_draws=False)
         names = ", ".join(map(repr, sorted(doubtful)))
-        if any(OUT_OF_TIME[0] in mass.ledger.problems_at(row) for row in range(few.cells.size)):
-            side.ledger.doubts = OUT_OF_TIME
+        if any(OUT_OF_TIME[0] in mass.table.problems_at(row) for row in range(few.cells.size)):
+            side.table.doubts = OUT_OF_TIME
             return
-        _judge_mass(few, mass.ledger, names, bool(undefined))
-        if mass.ledger.problems:
-            side.ledger.doubts += judge({"prior_mass": math.nan, "prior_sites": names})
+        _judge_mass(few, mass.table, names, bool(undefined))
+        if mass.table.problems:
+            side.table.doubts += judge({"prior_mass": math.nan, "prior_sites": names})
 
 
-def _judge_mass(few: Part, mass: Ledger, names: str, is_undefined: bool) -> None:
+def _judge_mass(few: Part, mass: Table, names: str, is_undefined: bool) -> None:
     remedy = (
         "Its arguments are invalid for some values of its parents: give those priors that keep "
         "them valid."
@@ -118,7 +118,7 @@ def require_shared_improper(job: Job, sides: Sequence[Side]) -> None:
 def _profile_improper(job: Job, side: Side) -> np.ndarray:
     """The improper sites' values and log prior at a few points, in a few rows."""
     profile = []
-    for row in np.unique(np.linspace(0, len(side.ledger.cell_of_row) - 1, 4).astype(int)):
+    for row in np.unique(np.linspace(0, len(side.table.cell_of_row) - 1, 4).astype(int)):
         part = next(part for part in side.parts if row in part.rows)
         one = part.only(part.cell_of_row[part.rows == row])
         (prior,) = one.for_model(part.model.keeping(_split_declared(part)[1]))

@@ -1,0 +1,221 @@
+"""The cells that have draws of their own: a table on the host, and blocks on the device."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbf._checks import judge
+from jaxbf._engine import SEGMENT, Block
+from jaxbf._estimate.table import COLUMNS, Problems
+from jaxbf._estimators import ESTIMATORS, policy
+from jaxbf._estimators.chains import Chains
+from jaxbf._estimators.job import Job
+from jaxbf._estimators.monitor import name_sites
+from jaxbf._model import Cells
+from jaxbf.core._bridge import bridge_influence
+
+
+class GivenDraws(NamedTuple):
+    """A fit's (chain, draw, dim) draws, and the share of them that diverged.
+
+    Attributes
+    ----------
+    is_proven, is_vetted
+        Whether they are known to be this posterior's, and whether they are past the search for
+        modes that they miss.
+    """
+
+    positions: np.ndarray
+    divergent: float
+    is_proven: bool
+    is_vetted: bool
+
+
+class Request(NamedTuple):
+    """Cells that are yet to be put in a block, with their rows of the table."""
+
+    cells: Cells
+    streams: np.ndarray
+    rows: np.ndarray
+    estimator: str
+    given: GivenDraws | None
+
+
+class KeptDraws(NamedTuple):
+    """What a pool needs of an anchor.
+
+    Attributes
+    ----------
+    draws : (segment, draw, dim)
+    influence : (segment,)
+        Each segment's part in the error of ``log_ml``.
+    draw_density
+        The distribution of the draws, or ``None`` for the posterior.
+    """
+
+    draws: np.ndarray
+    influence: np.ndarray
+    draw_density: Any
+    log_ml: float
+    variance: float
+    num_draws: float
+
+
+@dataclass(eq=False)
+class Batch:
+    """A block of cells that have come the same way, and their rows of the table.
+
+    Attributes
+    ----------
+    chains
+        Where an estimator is to start from, once the search has placed them.
+    state, summary
+        The estimator's, and its latest result.
+    """
+
+    block: Block
+    rows: np.ndarray
+    estimator: str
+    chains: Chains | None = None
+    num_repairs: int = 0
+    given: GivenDraws | None = None
+    state: Any = None
+    needs_warm_up: bool = False
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+class Anchors:
+    """A row for each cell, in columns that are attributes.
+
+    Attributes
+    ----------
+    values : (column, row)
+        The estimates, as `COLUMNS`.
+    wanted
+        The number of draws to reach.
+    cost, wasted
+        The budget that is spent, and the part of it that went on discarded draws.
+    keeps
+        Whether to store draws, for other cells to reweight.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.requests: list[Request] = []
+        self.batches: list[Batch] = []
+        self.values = np.zeros((len(COLUMNS), 0))
+        self.num_draws, self.wanted, self.cost, self.wasted, self.max_draws = np.zeros((5, 0))
+        self.keeps, self.has_diverged, self.given_up, self.is_flagged = np.zeros((4, 0), bool)
+        self._reasons: dict[int, Problems] = {}
+        self._segments: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
+
+    def add(
+        self, cells: Cells, side: int, estimator: str, given: GivenDraws | None, keep: bool
+    ) -> np.ndarray:
+        """Ask for these cells to be sampled. Returns their rows."""
+        job, rows = self.job, len(self.cost) + np.arange(cells.size)
+        self.requests.append(Request(cells, job.streams(cells, side), rows, estimator, given))
+        self.values = np.pad(self.values, ((0, 0), (0, cells.size)), constant_values=np.nan)
+        for name, column in list(vars(self).items()):
+            if isinstance(column, np.ndarray) and column.ndim == 1:
+                setattr(self, name, np.pad(column, (0, cells.size)))
+        self.max_draws[rows], self.keeps[rows] = (job.method or job.effort).max_draws, keep
+        self.restart(rows, estimator)
+        return rows
+
+    def column(self, name: str) -> np.ndarray:
+        """One of the `COLUMNS`."""
+        return self.values[COLUMNS.index(name)]
+
+    @property
+    def can_grow(self) -> np.ndarray:
+        return ~self.given_up & (self.cost < self.max_draws)
+
+    def outstanding(self, rows: Any = slice(None)) -> np.ndarray:
+        """The draws that are still to come. Two segments are needed, whatever the budget."""
+        is_needed = ~self.given_up & (self.num_draws < 2 * SEGMENT * self.job.num_chains)
+        return (np.maximum(self.wanted - self.num_draws, 0) * (self.can_grow | is_needed))[rows]
+
+    def want(self, rows: np.ndarray, goals: np.ndarray) -> bool:
+        """Plan for about so many draws in all. Returns whether that is more than now for any."""
+        is_more = self.can_grow[rows] & (goals > self.num_draws[rows])
+        rows, goals = rows[is_more], goals[is_more]
+        stage = policy.next_stage(self.num_draws[rows], goals)
+        self.wanted[rows] = np.maximum(self.wanted[rows], stage)
+        return bool(len(rows))
+
+    def restart(self, rows: np.ndarray, estimator: str) -> None:
+        """Discard any draws, and go on with this estimator."""
+        is_weighted, job = estimator == "importance", self.job
+        self.wanted[rows] = job.effort.pilot_draws if is_weighted else job.first_draws
+        self.num_draws[rows], self.wasted[rows], self.values[:, rows] = 0, self.cost[rows], np.nan
+        self.column("route")[rows] = ESTIMATORS[estimator].route
+        for row in rows[self.keeps[rows]].tolist():
+            self._segments[row] = [], []
+
+    def abandon(self, rows: np.ndarray, reason: Problems) -> None:
+        """Flag cells that have no diagnostics to say why."""
+        self.given_up[rows] = self.is_flagged[rows] = True
+        self._reasons |= dict.fromkeys(rows.tolist(), reason)
+
+    def store(self, block: Block, rows: np.ndarray, segments: Any) -> None:
+        """Keep the `Step.segments` of those of a block's active cells that a pool needs."""
+        places = np.flatnonzero(block.active & self.keeps[rows])
+        for draws, terms in block.fetch(segments) if len(places) else ():
+            for at in places:
+                kept, all_terms = self._segments[rows[at]]
+                if len(kept) * draws[at].size < policy.MAX_KEPT_NUMBERS:
+                    kept.append(draws[at].copy())
+                all_terms += [] if terms is None else [terms[at]]
+
+    def kept(self, row: int) -> KeptDraws:
+        """The stored draws of a cell, chain after chain."""
+        (batch, at), (segments, terms) = self._find(row), self._segments[row]
+        draws, variance = np.stack(segments, axis=1), self.column("variance")[row]
+        influence = np.zeros(draws.shape[:2])
+        if terms:
+            influence = bridge_influence(np.stack(terms, axis=1))
+            influence = influence * np.sqrt(variance) / (np.linalg.norm(influence) + 1e-300)
+        density = batch.block.fetch(ESTIMATORS[batch.estimator].draw_density(batch.state))
+        return KeptDraws(
+            draws.reshape(-1, *draws.shape[2:]),
+            influence[:, : len(segments)].ravel(),
+            jax.tree.map(lambda x: x[at], density),
+            self.column("log_ml")[row],
+            variance,
+            self.num_draws[row],
+        )
+
+    def diagnostics(self, row: int) -> dict[str, Any]:
+        """All that a cell's estimator reports, but for its estimate."""
+        if row in self._reasons:
+            return {}
+        batch, at = self._find(row)
+        own = jax.tree.map(lambda column: column[at], batch.summary)
+        path = own.pop("path", None)
+        hidden = {"log_ml", "mcse", "cost", "squeeze"} | (
+            {"relapse"} if not self.has_diverged[row] else set()
+        )
+        found = name_sites(
+            batch.block.cells.density, {k: x for k, x in own.items() if k not in hidden}
+        )
+        return found | (
+            {"path": {k: x[: found["num_rungs"]] for k, x in path.items()}} if path else {}
+        )
+
+    def problems(self, rows: np.ndarray) -> dict[int, Problems]:
+        """Those of the flagged cells, by position among the rows."""
+        return {
+            at: self._reasons.get(row) or judge(self.diagnostics(row), self.job.effort.min_ess)
+            for at in np.flatnonzero(self.is_flagged[rows]).tolist()
+            for row in [int(rows[at])]
+        }
+
+    def _find(self, row: int) -> tuple[Batch, int]:
+        return next(
+            (batch, at)
+            for batch in self.batches
+            for at in np.flatnonzero(batch.block.active & (batch.rows == row))
+        )

@@ -1,0 +1,216 @@
+"""The host loop: run estimators on blocks, read their summaries, and do as the policy says."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxbf._checks import MAX_DIVERGENT, OUT_OF_TIME, failures, judge
+from jaxbf._engine import SEGMENT, Block, Rehearsal
+from jaxbf._estimate.anchors import Anchors, Batch
+from jaxbf._estimate.table import DIAGNOSTICS
+from jaxbf._estimators import ESTIMATORS, bridge, policy, starts
+from jaxbf._estimators.chains import take_smaller_steps, warm_up
+from jaxbf._estimators.contract import BRIDGED, Step
+from jaxbf._estimators.funnels import non_centre
+from jaxbf._estimators.job import Job
+from jaxbf._estimators.policy import Action
+from jaxbf._model import Cells
+
+Item = TypeVar("Item")
+
+
+def run(job: Job, anchors: Anchors) -> None:
+    """Sample until each anchor has the draws that it wants and passes its checks, or gives up."""
+    _open_batches(job, anchors)
+    while batch := next((b for b in anchors.batches if _remaining(anchors, b).any()), None):
+        job.plan(int(anchors.outstanding().sum()))
+        if batch.state is None:
+            _initialise(job, anchors, batch)
+        _extend(job, anchors, batch)
+        if batch.block.active.any():
+            _review(job, anchors, batch)
+        anchors.batches[:] = [own for own in anchors.batches if own.block.active.any()]
+
+
+def take_stock(job: Job, anchors: Anchors) -> None:
+    """Estimate from the draws that there are, when the time has run out."""
+    for batch in anchors.batches:
+        # The error of chains needs two segments of each.
+        least = 1 if batch.estimator == "importance" else 2 * SEGMENT * job.num_chains
+        batch.block = batch.block.only(anchors.num_draws[batch.rows] >= least)
+        if batch.block.active.any():
+            _summarise(job, anchors, batch)
+    lacking = ~np.isfinite(anchors.column("variance")) & ~anchors.given_up
+    anchors.abandon(np.flatnonzero(lacking), OUT_OF_TIME)
+
+
+def prepare(job: Job, cells: Cells, estimator: str | None) -> None:
+    """On threads, start compiling the search, and perhaps an estimator's kernels."""
+    block = job.lone_block(cells.take([0]), 0)
+    starts.prepare_search(job, block)
+    if estimator is not None:
+        ESTIMATORS[estimator].prepare(job, block)
+
+
+def _rehearse(job: Job, batch: Batch) -> None:
+    """Start compiling all that a new batch will run."""
+    block, estimator = batch.block, ESTIMATORS[batch.estimator]
+    programs, own = block.cells.density.programs, tuple(block.cells.by_position()[1])
+    key = batch.estimator, block.width, own, job.engine.devices, job.sampler, job.method, job.effort
+    if not job.engine.vectorized:
+        prepare(job, block.cells, batch.estimator)
+    elif key not in programs and batch.given is None:
+        block = Rehearsal(
+            block.engine, block.cells, block.streams.copy(), block.active, block.width
+        )
+        chains = batch.chains or starts.search(job, block)[0]
+        state = batch.state or estimator.init(job, block, chains, batch.num_repairs).state
+        block.merge(estimator.extend(job, block, state, np.zeros(block.cells.size)).state, state)
+        programs[key] = estimator.result(job, block, state) is not None
+
+
+def _open_batches(job: Job, anchors: Anchors) -> None:
+    """Put the cells that have been asked for into blocks, those of one density together."""
+    requests, anchors.requests = anchors.requests, []
+    for group in grouped(requests, lambda r: (r.cells.density, r.estimator, r.given and id(r))):
+        cells = Cells.concatenate([request.cells for request in group])
+        streams, rows = (np.concatenate([request[at] for request in group]) for at in (1, 2))
+        count = math.ceil(cells.size / job.most_in_block(cells.density))
+        for own in np.array_split(np.arange(cells.size), count):
+            block = job.open_block(cells.take(own), streams[own])
+            anchors.batches.append(
+                Batch(block, rows[own], group[0].estimator, given=group[0].given)
+            )
+            if group[0].given is None:
+                _rehearse(job, anchors.batches[-1])
+
+
+def _remaining(anchors: Anchors, batch: Batch) -> np.ndarray:
+    return anchors.outstanding(batch.rows) * batch.block.active
+
+
+def _initialise(job: Job, anchors: Anchors, batch: Batch) -> None:
+    if batch.given is not None and (step := _adopt(job, batch)):
+        batch.needs_warm_up, anchors.wanted[batch.rows] = True, 0
+        return _take_in(anchors, batch, batch.block, step)
+    if batch.chains is None:
+        batch.chains, is_found = starts.search(job, batch.block)
+        anchors.abandon(batch.rows[~is_found], judge({"starts": 0}))
+        batch.block = batch.block.only(is_found)
+        if not is_found.any():
+            return None
+    step = ESTIMATORS[batch.estimator].init(job, batch.block, batch.chains, batch.num_repairs)
+    batch.state = step.state
+    _retry(job, anchors, batch, batch.block.active & step.unsuited, Action.FALL_BACK)
+    if batch.block.active.any():
+        _take_in(anchors, batch, batch.block, step)
+    return None
+
+
+def _adopt(job: Job, batch: Batch) -> Step | None:
+    """Place a cell's chains by its fit, and if its draws can be used, return their state."""
+    block, (draws, divergent, is_proven, is_vetted) = batch.block, batch.given or ()
+    batch.given = None
+    # Draws from elsewhere may all sit in one mode of several.
+    if job.method is None and not is_vetted:
+        batch.chains = starts.chains_elsewhere(job, block, draws)
+    if batch.chains is not None:
+        return None
+    batch.chains = starts.resume(job, block, draws)
+    if is_proven and batch.estimator == "bridge":
+        return bridge.adopt(job, block, batch.chains, draws, divergent)
+    return None
+
+
+def _extend(job: Job, anchors: Anchors, batch: Batch) -> None:
+    while (remaining := _remaining(anchors, batch)).any():
+        block = batch.block.only(remaining > 0)
+        width = job.width(block.cells.density, int(block.active.sum()))
+        is_long = remaining.max() >= policy.MIN_COMPACTED_STEPS * SEGMENT * job.num_chains
+        if job.engine.vectorized and width < block.width and is_long:
+            _rehearse(job, _move(job, anchors, batch, block.active, "state"))
+            return
+        if batch.needs_warm_up:
+            chains, batch.needs_warm_up = warm_up(job, block, batch.state.chains)[0], False
+            batch.state = batch.state._replace(chains=chains)
+        step = ESTIMATORS[batch.estimator].extend(job, block, batch.state, remaining)
+        _take_in(anchors, batch, block, step._replace(state=block.merge(step.state, batch.state)))
+
+
+def _take_in(anchors: Anchors, batch: Batch, block: Block, step: Step) -> None:
+    rows, batch.state = batch.rows[block.active], step.state
+    anchors.num_draws[rows] += step.num_draws
+    anchors.cost[rows] = anchors.wasted[rows] + block.fetch(step.state.monitor.cost)[block.active]
+    anchors.store(block, batch.rows, step.segments)
+
+
+def _summarise(job: Job, anchors: Anchors, batch: Batch) -> dict[str, np.ndarray]:
+    """Put the estimates in the table. Returns which diagnostics fail."""
+    estimator, active = ESTIMATORS[batch.estimator], batch.block.active
+    summary = batch.summary = estimator.result(job, batch.block, batch.state)
+    if estimator.route == BRIDGED:
+        # Smaller steps hide a funnel better than they cure it, so the bar is then higher.
+        is_watched = anchors.has_diverged[batch.rows] & (summary["divergent"] <= MAX_DIVERGENT)
+        summary["relapse"] = summary["divergent"] * is_watched
+    columns = {name: summary[name] for name in ("log_ml", *DIAGNOSTICS) if name in summary}
+    for name, values in (columns | {"variance": summary["mcse"] ** 2}).items():
+        anchors.column(name)[batch.rows[active]] = values[active]
+    failed = failures(summary, job.effort.min_ess)
+    anchors.is_flagged[batch.rows[active]] = np.any(list(failed.values()), axis=0)[active]
+    return failed
+
+
+def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
+    failed, rows = _summarise(job, anchors, batch), batch.rows
+    history = anchors.can_grow[rows], batch.num_repairs
+    actions = policy.decide(
+        batch.estimator, batch.summary, failed, *history, job.method, job.effort
+    )
+    actions = np.where(batch.block.active & ~anchors.given_up[rows], actions, Action.ACCEPT)
+    anchors.given_up[rows[actions == Action.GIVE_UP]] = True
+    doubled = rows[actions == Action.DRAW_MORE]
+    anchors.want(doubled, 2 * anchors.num_draws[doubled])
+    diverged = np.any([failed[code] for code in policy.DIVERGENCES & failed.keys()], axis=0)
+    anchors.has_diverged[rows[(actions == Action.SMALLER_STEPS) & diverged]] = True
+    for action in (Action.WARM_UP, Action.SMALLER_STEPS, Action.FALL_BACK):
+        _retry(job, anchors, batch, actions == action, action)
+
+
+def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: Action) -> None:
+    """Start some cells again from where their chains stand, in a block of their own."""
+    if not mask.any():
+        return
+    non_centre(batch.block.cells.density)
+    batch.chains = batch.state.chains
+    new = _move(job, anchors, batch, mask, "chains")
+    new.state, new.needs_warm_up, new.num_repairs = None, False, batch.num_repairs + 1
+    if action == Action.SMALLER_STEPS:
+        new.chains = take_smaller_steps(new.block, new.chains)
+    elif action == Action.FALL_BACK:
+        new.estimator, new.num_repairs = policy.FALLBACKS[batch.estimator], 0
+        anchors.cost[new.rows] = 0
+        if new.estimator == "thermodynamic":
+            anchors.max_draws[new.rows] = job.effort.max_path_draws
+    anchors.restart(new.rows, new.estimator)
+    _rehearse(job, new)
+
+
+def _move(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, field: str) -> Batch:
+    """Take some cells, and their rows of a field, out of a batch into a new one."""
+    places = np.flatnonzero(mask)
+    width = job.width(batch.block.cells.density, len(places))
+    block, taken = batch.block.take(places, width, getattr(batch, field))
+    batch.block = batch.block.only(~mask)
+    anchors.batches.append(replace(batch, block=block, rows=batch.rows[places], **{field: taken}))
+    return anchors.batches[-1]
+
+
+def grouped(items: Iterable[Item], key_fn: Callable[[Item], Any]) -> Iterator[list[Item]]:
+    """The items in lists that share a key."""
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key_fn(item), []).append(item)
+    yield from groups.values()
