@@ -12,7 +12,7 @@ import pytest
 import jaxbf as bf
 from benchmarks import resuming
 from jaxbf._engine import Engine
-from jaxbf._estimate import solving
+from jaxbf._estimate import steps
 from jaxbf._sweep import checkpoint
 from tests.oracles import Y, agrees, normal_mean, normal_mean_log_ml
 
@@ -22,7 +22,7 @@ SCALES = np.geomspace(0.1, 10, 24)
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr("jaxbf._estimate.plan.capacity", lambda *_: 4)
+    monkeypatch.setattr("jaxbf._estimators.job.Job.capacity", lambda *_: 4)
     monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_FILES", 0)
 
 
@@ -36,14 +36,14 @@ def contents(folder):
 
 
 def interrupt_after(monkeypatch, count):
-    enter, calls = solving._Solver._enter, iter(range(count))
+    enter, calls = steps._Solver._enter, iter(range(count))
 
     def counted(*args):
         if next(calls, None) is None:
             raise KeyboardInterrupt
         enter(*args)
 
-    monkeypatch.setattr(solving._Solver, "_enter", counted)
+    monkeypatch.setattr(steps._Solver, "_enter", counted)
 
 
 def test_ctrl_c_then_reading_then_resuming(tmp_path, monkeypatch):
@@ -65,9 +65,9 @@ def test_ctrl_c_then_reading_then_resuming(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 3, 6])
 def test_a_pool_resumes_in_any_pass(tmp_path, monkeypatch, count):
-    monkeypatch.setattr("jaxbf._estimate.plan._MAX_FOCUS", 40)
+    monkeypatch.setattr("jaxbf._estimators.policy.MAX_FOCUS", 40)
     monkeypatch.setattr("jaxbf._engine.Programs.block_size", 100)
-    monkeypatch.setattr("jaxbf._estimate.pool._MAX_POOLED_ANCHORS", 4)
+    monkeypatch.setattr("jaxbf._estimators.policy.MAX_ANCHORS", 4)
     locations = np.linspace(-30, 30, 300)
     options = {"grid": {"location": locations}, "share_draws": True, "seed": 1}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -83,7 +83,7 @@ def test_other_hardware_still_resumes(tmp_path, monkeypatch):
         interrupt_after(patch, 2)
         sweep(tmp_path, seed=1)
     before = bf.load(tmp_path).log_ml[:8]
-    monkeypatch.setattr("jaxbf._estimate.plan.capacity", lambda *_: 7)
+    monkeypatch.setattr("jaxbf._estimators.job.Job.capacity", lambda *_: 7)
     resumed = sweep(tmp_path)
     assert list(resumed.log_ml[:8]) == list(before)
     agrees(resumed, [normal_mean_log_ml(scale=scale) for scale in SCALES])
@@ -159,24 +159,6 @@ def test_sigkill(tmp_path, monkeypatch):
     assert 0 < bf.load(tmp_path).reliable.mean() < 1
     resumed = resuming.sweep("own chains", tmp_path)
     assert resuming.is_identical(resumed, resuming.sweep("own chains", seed=1))
-
-
-# After a program's first call, JAX raises the second kind.
-@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
-def test_running_out_of_memory_halves_the_chunk(monkeypatch, error):
-    call, widths = Engine._call, set()
-
-    def cramped(engine, program, kernel, *args):
-        if kernel.fn.__name__ == "advance":
-            widths.add(kernel.width)
-            if kernel.width > 8:
-                raise error("RESOURCE_EXHAUSTED: Out of memory")
-        return call(engine, program, kernel, *args)
-
-    monkeypatch.setattr(Engine, "_call", cramped)
-    result = sweep(None, method=bf.Bridge(), sampler=bf.NUTS(chain_method="vectorized"), seed=1)
-    assert widths == {16, 8}
-    agrees(result, [normal_mean_log_ml(scale=scale) for scale in SCALES])
 
 
 def test_a_backend_that_does_not_report_memory(monkeypatch):

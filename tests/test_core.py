@@ -1,3 +1,4 @@
+import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,10 @@ from hypothesis import strategies as st
 from scipy import signal, special, stats
 
 from jaxbf import core
+from jaxbf.core._bridge import BridgeSums
+from jaxbf.core._diagnostics import Batches
+from jaxbf.core._importance import WeightSums
+from jaxbf.core._thermodynamic import PathSums
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -82,13 +87,13 @@ def test_the_fit_is_exact_for_a_normal_target(seed, dim):
     np.testing.assert_allclose(fitted.mean, mean, atol=0.02)
 
 
-def test_the_bend_against_automatic_differentiation():
+def test_the_transport_map_against_automatic_differentiation():
     def funnel(x):
         return -0.5 * jnp.sum((x[1:] * jnp.exp(-x[0] / 2)) ** 2) - 2.5 * x[0] - jnp.exp(x[0])
 
     rng = np.random.default_rng(0)
-    hub = np.log(rng.gamma(2, size=(2000, 1)))
-    draws = np.hstack([hub, rng.normal(size=(2000, 9)) * np.exp(hub / 2)])
+    log_scale = np.log(rng.gamma(2, size=(2000, 1)))
+    draws = np.hstack([log_scale, rng.normal(size=(2000, 9)) * np.exp(log_scale / 2)])
     with jax.enable_x64(True):
         gradients = np.asarray(jax.vmap(jax.grad(funnel))(draws))
         bend = core.fit_proposal(draws, gradients).bend
@@ -132,10 +137,10 @@ def test_reweighting_under_jit():
     mcse = np.linalg.norm(result.influence, axis=1)
     assert np.all(np.abs(result.log_ml - np.log(targets))[:2] < 4 * mcse[:2])
     assert mcse[:2].max() < 0.02
-    assert result.pareto_k[:2].max() < 0.1 < 0.5 < result.pareto_k[2]
+    assert result.tail_index[:2].max() < 0.1 < 0.5 < min(result.tail_index[2], result.pareto_k[2])
 
 
-def test_climb_finds_the_summit_of_a_curved_valley():
+def test_climb_finds_the_mode_of_a_curved_valley():
     def rosenbrock(x):
         return -100 * (x[1] - x[0] ** 2) ** 2 - (1 - x[0]) ** 2
 
@@ -143,3 +148,59 @@ def test_climb_finds_the_summit_of_a_curved_valley():
         starts = jnp.array([[-1.2, 1.0], [30.0, -20.0]])
         summits = jax.vmap(lambda x: core.climb(rosenbrock, x, 1000, 1e-12))(starts)
     np.testing.assert_allclose(summits.position, 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [0.1, 0.6, 1.2])
+def test_pareto_k_is_the_published_statistic(shape):
+    log_weights = np.log(stats.genpareto.rvs(shape, size=2048, random_state=0))
+    found = core.average_weights(log_weights.reshape(-1, 2), np.resize([0.1, 0, -0.1], (1024, 2)))
+    with jax.enable_x64(True):
+        _, expected = blackjax.diagnostics.psis_weights(jnp.asarray(log_weights))
+    assert found.pareto_k == pytest.approx(float(expected), abs=1e-9)
+
+
+@given(seeds, st.lists(st.integers(1, 40), min_size=1, max_size=8), st.sampled_from([4, 16]))
+def test_batches_hold_the_sums_of_consecutive_values(seed, counts, room):
+    values = np.random.default_rng(seed).normal(size=(2, sum(counts)))
+    batches = Batches.of(values).emptied(room)
+    for piece in np.split(values, np.cumsum(counts)[:-1], axis=1):
+        batches = batches.add(piece)
+    stretches = np.split(values, np.cumsum(batches.sizes)[:-1], axis=1)
+    np.testing.assert_allclose(batches.sums.T, [x.sum(axis=1) for x in stretches], atol=1e-12)
+    assert min(room // 2, sum(counts)) <= batches.num_used == np.count_nonzero(batches.sizes)
+
+
+@given(seeds)
+def test_running_sums_give_the_estimate_of_all_the_draws(seed):
+    rng = np.random.default_rng(seed)
+    weights, path = rng.normal(size=(2, 3, 256, 2)), rng.normal(size=(3, 2, 40, 4))
+    temperatures = np.array([0, 0.1, 0.5, 1])
+    weight_sums, path_sums = WeightSums.empty(np.float64(0.3)), PathSums.empty(2, 128, 4)
+    for at in range(3):
+        weight_sums = weight_sums.add(*weights[:, at])
+        path_sums = path_sums.add(temperatures, path[at])
+    np.testing.assert_allclose(
+        weight_sums.estimate(), core.average_weights(*weights.reshape(2, -1, 2))
+    )
+    whole = core.integrate_path(temperatures, np.hstack(path))
+    np.testing.assert_allclose(
+        np.hstack(path_sums.estimate(temperatures)[:7]), np.hstack(whole[:7]), atol=1e-9
+    )
+
+
+def test_a_bridge_recovers_from_a_poor_pilot():
+    def log_ratios(rng, gap, count):
+        """Between normal densities whose means are so far apart, with a log integral of 7."""
+        return 7 + gap * rng.normal(size=(2, count, 4)) + gap**2 / 2 * np.array([1, -1, -1, -1])
+
+    scores = []
+    for rng in map(np.random.default_rng, range(200)):
+        sums = BridgeSums.of(log_ratios(rng, 7, 64))
+        sums = sums._replace(terms=sums.terms.emptied(256).add(sums.terms.sums))
+        for _ in range(12):
+            sums, _ = sums.add(log_ratios(rng, 1, 64))
+        found = sums.estimate()
+        assert found.mcse < 0.03
+        scores.append((found.log_ml - 7) / found.mcse)
+    assert abs(np.mean(scores)) < 4 / np.sqrt(200)
+    assert 0.8 < np.std(scores) < 1.2

@@ -20,16 +20,19 @@ import numpy as np, jaxbf as bf
 from jaxbf._engine import Engine
 from tests.oracles import normal_mean
 
-call, spans = Engine._call, set()
+call, spans = Engine.call, set()
 def spy(engine, program, *args):
     spans.update(len(x.device_set) for x in jax.tree.leaves(program.output_shardings))
     return call(engine, program, *args)
-Engine._call = spy
+Engine.call = spy
 
+# Devices share the rows of a block, which threads do not have.
+sampler = None if cluster else bf.NUTS(chain_method="vectorized")
 for name, count, method in (("own", 150, bf.Bridge()), ("pooled", 12_000, None)):
     result = bf.sensitivity(
         bf.Model(normal_mean), grid={"scale": np.geomspace(0.1, 10, count)}, method=method, seed=1,
         share_draws=name == "pooled", checkpoint=f"{folder}/{name}{jax.process_index()}",
+        sampler=sampler,
     )
     result.save(f"{folder}/{name}{jax.process_index()}.nc")
 assert spans == {jax.local_device_count()}, spans

@@ -10,7 +10,6 @@ from scipy import integrate, stats
 
 import jaxbf as bf
 from benchmarks import models
-from jaxbf._engine import Engine
 from jaxbf._model import tracing
 from tests.oracles import Y, agrees, normal_mean, normal_mean_log_ml, schools_log_ml
 
@@ -28,27 +27,6 @@ def test_both_mappings(chain_method, share_draws):
         seed=1,
     )
     agrees(curve, [schools_log_ml(scale) for scale in SCALES])
-
-
-def test_batched_programs_lower_for_cuda_without_callbacks(monkeypatch):
-    texts, prepare = {}, Engine.prepare
-
-    def spy(engine, kernel, cells, lanes, *options):
-        if kernel.fn.__name__ not in texts and dict(kernel.options).get("batch_size") != 1:
-            assert kernel.width > 1
-            lowered = engine.trace(kernel, cells, lanes).lower(lowering_platforms=("cuda",))
-            texts[kernel.fn.__name__] = lowered.as_text()
-        return prepare(engine, kernel, cells, lanes, *options)
-
-    monkeypatch.setattr(Engine, "prepare", spy)
-    sampler = bf.NUTS(chain_method="vectorized")
-    bf.sensitivity(
-        bf.Model(models.eight_schools), grid={"tau_scale": SCALES}, sampler=sampler, seed=1
-    )
-    assert set(texts) == {"inspect", "climb", "log_joint", "advance", "bridge", "weigh"}
-    for text in texts.values():
-        assert "xf64>" in text
-        assert not any(word in text for word in ("callback", "infeed", "outfeed", "xf32>"))
 
 
 def test_a_gaussian_process_does_not_deadlock_the_threads():

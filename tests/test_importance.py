@@ -16,7 +16,7 @@ import jaxbf as bf
 from benchmarks import exact, models
 from jaxbf import core
 from jaxbf._engine import Engine
-from jaxbf._estimate import importance
+from jaxbf._estimators import policy
 from tests.oracles import Y, agrees, mean_by_quadrature, normal_mean, normal_mean_log_ml
 
 COIN, COIN_LOG_ML = bf.Model(models.coin), -np.log(11)
@@ -24,13 +24,13 @@ SCALES = np.geomspace(0.02, 50, 30)
 
 
 def test_a_small_model_compiles_no_sampler(monkeypatch):
-    kernels, prepare = set(), Engine.prepare
+    kernels, compile_ = set(), Engine.compile
 
-    def spy(engine, kernel, *args):
+    def spy(engine, density, kernel, *args):
         kernels.add(kernel.fn.__name__)
-        return prepare(engine, kernel, *args)
+        return compile_(engine, density, kernel, *args)
 
-    monkeypatch.setattr(Engine, "prepare", spy)
+    monkeypatch.setattr(Engine, "compile", spy)
     result = bf.marginal_likelihood(COIN, seed=1)
     agrees(result, COIN_LOG_ML)
     assert result.method == "importance sampling"
@@ -118,17 +118,21 @@ def test_a_low_shelf_is_noticed(monkeypatch):
     def stop(*_):
         raise LeftToChains
 
-    monkeypatch.setattr("jaxbf._estimators.chains.prepare_sampling", stop)
+    monkeypatch.setattr("jaxbf._estimators.bridge.prepare_sampling", stop)
     for seed in range(20):
         with pytest.raises(LeftToChains):
             bf.marginal_likelihood(bf.Model(shelf), seed=seed)
 
 
 def test_a_pool_of_both_kinds_of_anchor(monkeypatch):
-    doubtful = importance.doubtful
-    monkeypatch.setattr(
-        importance, "doubtful", lambda job, group: doubtful(job, group) or group[1:2]
-    )
+    decide = policy.decide
+
+    def doubt_the_second(estimator, *args):
+        actions = decide(estimator, *args)
+        actions[1:2] = policy.Action.FALL_BACK if estimator == "importance" else actions[1:2]
+        return actions
+
+    monkeypatch.setattr(policy, "decide", doubt_the_second)
     curve = bf.sensitivity(bf.Model(normal_mean), grid={"scale": SCALES}, seed=1)
     agrees(curve, [normal_mean_log_ml(scale=scale) for scale in SCALES])
     assert curve.method == "importance sampling and bridge sampling (Warp-III) with reweighting"

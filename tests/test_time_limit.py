@@ -80,7 +80,7 @@ def test_a_fit_and_its_ratio():
 
 
 def test_a_sweep_resumes_to_the_numbers_of_an_unbroken_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxbf._estimate.plan.capacity", lambda *_: 4)
+    monkeypatch.setattr("jaxbf._estimators.job.Job.capacity", lambda *_: 4)
     options = {"grid": {"scale": SCALES}, "share_draws": False}
     first = late(bf.sensitivity, MODEL, checkpoint=tmp_path, max_seconds=1200, **options)
     assert 0 < first.reliable.sum() < len(SCALES)

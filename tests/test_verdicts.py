@@ -10,7 +10,7 @@ import pytest
 import jaxbf as bf
 from benchmarks.models import SCHOOLS_LOG_ML, coin, eight_schools
 from jaxbf._checks import judge, verdict
-from jaxbf._estimate import settling
+from jaxbf._estimators import policy
 from tests.oracles import agrees, two_modes
 
 SCHOOLS = bf.Model(eight_schools)
@@ -58,7 +58,7 @@ def test_a_flag_travels_into_the_ratio():
 
 def test_a_prior_whose_mass_cannot_be_checked(monkeypatch):
     monkeypatch.setitem(verdict._RULES, "overlap", (lambda overlap: overlap > 1e9, "Never."))
-    monkeypatch.setattr(settling, "_choose_remedy", lambda *_: "none")
+    monkeypatch.setattr(policy, "INCURABLE", {"overlap"})
     with pytest.warns(bf.ReliabilityWarning, match="prior of 'mean' could not be shown"):
         assert not bf.marginal_likelihood(bf.Model(own_class), seed=1).reliable
 

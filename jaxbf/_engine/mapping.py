@@ -32,7 +32,7 @@ _CPU_BYTES = 2**29
 
 @dataclass(frozen=True)
 class Kernel:
-    """Work that goes straight back to the host, for one cell: ``fn(density, args, *inputs, **options)``.
+    """One cell's work that returns to the host: ``fn(density, args, *inputs, **options)``.
 
     Attributes
     ----------
@@ -216,8 +216,10 @@ class Engine:
                 rows = np.minimum(np.arange(start, start + span), stop - 1)
             with slots:
                 outputs = self.call(program, whole, *structure.unflatten([x[rows] for x in leaves]))
-                for result, output in zip(results, jax.tree.leaves(select(outputs)), strict=True):
-                    result[start:stop] = np.asarray(output)[: stop - start]
+                for result, output in zip(
+                    results, jax.device_get(jax.tree.leaves(select(outputs))), strict=True
+                ):
+                    result[start:stop] = output[: stop - start]
 
         self.each(call, range(0, cells.size, span))
         return result_structure.unflatten(results)

@@ -124,7 +124,7 @@ class Programs:
         return LaneKernel(fn, count if self.engine.vectorized else 1, (*options.items(),), effort)
 
     def climb(self, block: Block) -> LaneKernel:
-        effort = int(block.cells.density.graph.work(JOINT, [0])[0] > 2**15)
+        effort = int(self.num_cells * block.cells.density.graph.work(JOINT, [0])[0] > 2**16)
         is_idle = self.engine.accelerated and block.width <= 256
         kernel = self._lanes(kernels.climb, 32 if is_idle else 4, effort)
         # On threads, a call of a few climbs costs less than a few calls.

@@ -171,8 +171,10 @@ def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     )
     actions = np.where(batch.block.active & ~anchors.given_up[rows], actions, Action.ACCEPT)
     anchors.given_up[rows[actions == Action.GIVE_UP]] = True
-    doubled = rows[actions == Action.DRAW_MORE]
-    anchors.want(doubled, 2 * anchors.num_draws[doubled])
+    if (is_short := actions == Action.DRAW_MORE).any():
+        anchors.want(
+            rows[is_short], policy.draws_to_cure(batch.summary, failed, job.effort)[is_short]
+        )
     diverged = np.any([failed[code] for code in policy.DIVERGENCES & failed.keys()], axis=0)
     anchors.has_diverged[rows[(actions == Action.SMALLER_STEPS) & diverged]] = True
     for action in (Action.WARM_UP, Action.SMALLER_STEPS, Action.FALL_BACK):

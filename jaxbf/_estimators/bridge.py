@@ -61,8 +61,8 @@ def with_sampler(use_nuts: bool) -> Estimator:
     return Estimator(BRIDGED, prepare, init, extend, _result)
 
 
-def _kernel(job: Job, block: Block) -> Any:
-    num_proposals = policy.num_proposal_draws(block.cells.density.dim)
+def _kernel(job: Job, block: Block, use_nuts: bool) -> Any:
+    num_proposals = policy.num_proposal_draws(block.cells.density.dim, use_nuts)
     num_draws = job.num_chains * SEGMENT // NUM_FOLDS
     return job.programs.bridge(block, settings_of(job).warp, num_proposals, num_draws)
 
@@ -72,7 +72,7 @@ def _prepare(job: Job, block: Block, use_nuts: bool) -> None:
     dim = block.cells.density.dim
     proposal = core.Proposal(identity_map(dim), standard_gaussian(dim, proposal_rank(dim)))
     row = np.zeros(2, np.uint32), proposal, np.zeros((job.num_chains * SEGMENT // NUM_FOLDS, dim))
-    block.prepare(_kernel(job, block), jax.tree.map(lambda x: x[None], row))
+    block.prepare(_kernel(job, block, use_nuts), jax.tree.map(lambda x: x[None], row))
 
 
 def _init(job: Job, block: Block, chains: Chains, num_repairs: int, use_nuts: bool) -> Step:
@@ -83,7 +83,7 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int, use_nuts: bo
         chains, draws = advance(job, block, chains, use_nuts)
         monitor, _ = block.map(_observe, monitor, draws._replace(gradient=None), density=density)
         pilot.append((draws.position, draws.gradient))
-    return _cross_fit(job, block, chains, monitor, pilot, recent)
+    return _cross_fit(job, block, chains, monitor, pilot, recent, use_nuts)
 
 
 def adopt(
@@ -108,15 +108,21 @@ def adopt(
     monitor = monitor.charge(0, 0, round(divergent * monitor.num_draws))
     pilot, monitor = block.put_arrays((pilot, monitor))
     watch_for_funnel(block, pilot)
-    return _cross_fit(job, block, chains, monitor, pilot, [])
+    return _cross_fit(job, block, chains, monitor, pilot, [], True)
 
 
 def _cross_fit(
-    job: Job, block: Block, chains: Chains, monitor: Monitor, pilot: list, recent: list
+    job: Job,
+    block: Block,
+    chains: Chains,
+    monitor: Monitor,
+    pilot: list,
+    recent: list,
+    use_nuts: bool,
 ) -> Step:
     held_out, training = block.map(_deal, pilot, recent)
     proposals = block.map_rows(core.fit_proposal, *training)
-    log_ratios = [_bridge(job, block, proposals, folds) for folds in held_out]
+    log_ratios = [_bridge(job, block, proposals, folds, use_nuts) for folds in held_out]
     totals, terms = block.map(_first_totals, log_ratios, num_chains=job.num_chains)
     state = State(chains, proposals, recent + pilot, block.put(False), totals, monitor)
     segments = [(draws, own) for (draws, _), own in zip(pilot, terms, strict=True)]
@@ -133,7 +139,9 @@ def _extend(job: Job, block: Block, state: State, remaining: np.ndarray, use_nut
     chains, draws = advance(job, block, state.chains, use_nuts)
     draws, density = draws._replace(gradient=None), block.cells.density
     monitor, folds = block.map(_observe, state.monitor, draws, density=density)
-    totals, terms = block.map(_add, state.totals, _bridge(job, block, state.proposals, folds))
+    totals, terms = block.map(
+        _add, state.totals, _bridge(job, block, state.proposals, folds, use_nuts)
+    )
     state = state._replace(chains=chains, totals=totals, monitor=monitor)
     return Step(state, job.num_chains * SEGMENT, [(draws.position, terms)])
 
@@ -143,8 +151,8 @@ def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
     return block.fetch(summary) | clamping(job, block, state.monitor.witnesses)
 
 
-def _bridge(job: Job, block: Block, proposals: core.Proposal, folds: Any) -> Any:
-    return block.run(_kernel(job, block), (block.keys(NUM_FOLDS), proposals, folds))
+def _bridge(job: Job, block: Block, proposals: core.Proposal, folds: Any, use_nuts: bool) -> Any:
+    return block.run(_kernel(job, block, use_nuts), (block.keys(NUM_FOLDS), proposals, folds))
 
 
 def _open(_: Array, *, density: Density, num_chains: int) -> Monitor:

@@ -130,7 +130,7 @@ def warm_up(
             max(round(share * total), 2),
             _fit_diagonal if is_diagonal else _fit_metric,
             max_length=min(max_length, longest),
-            duration=policy.EARLY_HMC_DURATION if is_diagonal else policy.HMC_DURATION,
+            duration=policy.DIAGONAL_DURATION if is_diagonal else policy.WARM_UP_DURATION,
         )
     moving = block
     for _ in range(policy.MAX_EXTENSIONS if given is None else 0):
@@ -139,7 +139,14 @@ def warm_up(
         *new, is_settled = adapt(moving, chains, SEGMENT, _fit_metric)
         chains, recent = moving.merge(new, [chains, recent])
     length = max(round(policy.FINAL_SHARE * total), 1)
-    chains, final = adapt(block, chains, length, _pool_step_sizes, max_length=longest)
+    chains, final = adapt(
+        block,
+        chains,
+        length,
+        _pool_step_sizes,
+        max_length=longest,
+        duration=policy.WARM_UP_DURATION,
+    )
     if total * job.num_chains * policy.WINDOWS[-1].share >= SEGMENT:
         watch_for_funnel(block, [recent])
     return chains, [recent, final]
@@ -207,7 +214,9 @@ def _fit_metric(
     # Centring each chain on itself keeps the metric local when chains sit in different modes.
     between = _mean((means[0] - _mean(means[0], keep)) ** 2, keep)
     is_apart = xp.sum(between) > xp.sum(_mean(variances, keep))
-    positions, gradients = _flatten(choose(is_apart | is_diagonal, centred, samples), mask, mask.size)
+    positions, gradients = _flatten(
+        choose(is_apart | is_diagonal, centred, samples), mask, mask.size
+    )
     variance = fisher_variance(*(x - xp.mean(x, axis=0) for x in (positions, gradients)))
     metric = old._replace(scale=xp.sqrt(variance), stretch=xp.ones_like(old.stretch))
     has_moved = xp.all(xp.ptp(positions, axis=0) > 0)
@@ -222,4 +231,8 @@ def _fit_metric(
     state = state._replace(step_size=xp.where(has_jumped, rescaled, state.step_size))
     is_rising = _mean(late - early, keep) > 1 + math.sqrt(dim / 2)
     chains = chains._replace(state=state, metric=metric)
-    return chains, _flatten(samples, mask, len(mask) * _NUM_RECENT), has_moved & ~has_jumped & ~is_rising
+    return (
+        chains,
+        _flatten(samples, mask, len(mask) * _NUM_RECENT),
+        has_moved & ~has_jumped & ~is_rising,
+    )

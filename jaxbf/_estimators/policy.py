@@ -127,10 +127,11 @@ LOCK_STEP_LENGTH = 24
 """Among many trees in lock step, some tree is always long while step sizes are being tuned."""
 MIN_SPREAD_DRAWS, MIN_DRAWS_PER_RANK = 25, 4
 """The draws that it takes to compare chains' spreads, and to fit a direction of the metric."""
-MAX_HMC_LENGTH, HMC_DURATION, EARLY_HMC_DURATION = 32, 3.3, 6.0
+MAX_HMC_LENGTH = 32
+"""The mean steps in a trajectory. A posterior that needs more mixes slowly, and is left to NUTS."""
+HMC_DURATION, DIAGONAL_DURATION, WARM_UP_DURATION = 3.3, 4.0, 2.5
 """The slowest direction of a hierarchy is about twice as wide as the metric says, and a quarter
-turn in it takes 3.3. Chains travel further while the metric is diagonal. A posterior that needs
-more steps than this is left to NUTS."""
+turn in it takes 3.3. Chains travel further while the metric is diagonal, and less to tune it."""
 
 
 def metric_rank(dim: int) -> int:
@@ -150,9 +151,9 @@ MAX_FITTED_DRAWS = 4096
 """More would improve a proposal by less than the fit costs."""
 
 
-def num_proposal_draws(dim: int) -> int:
-    """For each posterior draw. In few dimensions the proposal fits so well that few will do."""
-    return 8 if dim > 16 else 3
+def num_proposal_draws(dim: int, use_nuts: bool) -> int:
+    """For each posterior draw: fewer where the proposal fits well, or where draws are cheap."""
+    return 3 if dim <= 16 else 8 if use_nuts else 4
 
 
 # --- Importance sampling ---
@@ -255,6 +256,15 @@ def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bo
 def with_smaller_steps(target_accept_prob: np.ndarray) -> np.ndarray:
     """The acceptance rate to aim for after divergences."""
     return 1 - (1 - target_accept_prob) / 3
+
+
+def draws_to_cure(
+    summary: Mapping[str, np.ndarray], failed: Mapping[str, np.ndarray], effort: Effort
+) -> np.ndarray:
+    """Twice the draws, or fewer if all that they lack is a little effective sample size."""
+    is_only_ess = np.sum(list(failed.values()), axis=0) == failed["ess"]
+    factor = np.fmin(1.2 * effort.min_ess / np.maximum(summary["ess"], 1), 2)
+    return summary["num_draws"] * np.where(is_only_ess, factor, 2)
 
 
 def decide(

@@ -207,7 +207,7 @@ def _distances(rejection: Array, num_rungs: Array) -> Array:
 
 
 def _rescale(ladders: core.Ladder, seen: core.Sweeps, count: Array) -> tuple:
-    """Rescaled ladders, their rejection rates, the rungs they need, and whether they are settled."""
+    """Rescaled ladders, their rejection rates, the rungs they need, and if they have settled."""
     xp, rungs, num_rungs = namespace(count), _in_use(ladders), ladders.num_rungs[0]
     ladders, old = _pick(ladders, rungs), ladders.scale[0, rungs]
     # Moves, and not positions, give the spread: they stay within one mode.

@@ -88,12 +88,15 @@ def bridge_log_ratios(
         Column 0 belongs to the posterior draws.
     """
     bend, normal = proposal
+    dim, rank = normal.basis.shape
+    # At full rank, one product with the covariance's root does the work of two with the basis.
+    root = normal.colour(jnp.eye(dim, dtype=draws.dtype)) if rank == dim else None
 
     def evaluate(item: tuple[Array, Array]) -> Array:
         draw_key, whitened = item
         fresh = jax.random.normal(draw_key, (num_proposals, len(whitened)), whitened.dtype)
         noise = jnp.concatenate([whitened[None], fresh])
-        offsets = normal.colour(noise)
+        offsets = normal.colour(noise) if root is None else noise @ root
         straight = normal.mean + (jnp.concatenate([offsets, -offsets]) if warp else offsets)
         points, log_jacobian = bend.restore(straight)
         log_density = jax.vmap(log_density_fn)(points) + log_jacobian

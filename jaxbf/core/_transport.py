@@ -147,7 +147,7 @@ def _marginal_shapes() -> tuple[np.ndarray, ...]:
 
 
 def fit_marginals(values: Array, ess: float) -> Array:
-    """`TransportMap.marginal` for (n, scale) values that are worth ``ess``, by matching their quantiles."""
+    """`TransportMap.marginal` for (n, scale) values that are worth ``ess``, by their quantiles."""
     xp = namespace(values)
     u, weights, tail, skew, shapes, means = _marginal_shapes()
     sizes = shapes**2 @ weights

@@ -1,0 +1,98 @@
+"""What each further cell of a sweep costs the host, on an accelerator's programs.
+
+    python -m benchmarks.host_work [--cells 40 120]
+
+Two sweeps with own draws run under vmap, on any device, and the difference is divided by the
+difference in cells. The time is that of the calling thread, outside the compiled programs.
+"""
+
+import argparse
+import cProfile
+import pstats
+import time
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+import jaxbf as bf
+from benchmarks import models, processes
+from benchmarks.problems import PROBLEMS
+from jaxbf import core
+from jaxbf._engine import Engine
+
+METHODS = {"default": None, "bridge": bf.Bridge(), "thermodynamic": bf.Thermodynamic()}
+
+
+class Work(NamedTuple):
+    """Python calls, bytes copied to the host, CPU seconds, and what runs one after another.
+
+    That is calls of compiled programs, and the leapfrog steps of chains in lock step.
+    """
+
+    calls: float
+    copied: float
+    seconds: float
+    programs: float
+    steps: float
+
+
+def work_of(sweep_fn):
+    """The `Work` of a sweep that has run before."""
+    call, fetch, totals = Engine.call, jax.device_get, np.zeros(4)
+
+    def timed_call(*args):
+        start = time.thread_time()
+        results = call(*args)
+        totals[1:3] += start - time.thread_time(), 1
+        if isinstance(results, tuple) and isinstance(results[-1], core.Draws):
+            totals[3] += np.max(np.asarray(results[-1].num_steps), axis=(0, 1)).sum()
+        return results
+
+    def counted_fetch(tree):
+        totals[0] += sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+        return fetch(tree)
+
+    with mock.patch.object(Engine, "call", timed_call), mock.patch("jax.device_get", counted_fetch):
+        start = time.thread_time()
+        sweep_fn()
+        totals[1] += time.thread_time() - start
+    with cProfile.Profile() as profile:
+        sweep_fn()
+    return Work(pstats.Stats(profile).total_calls, *totals)
+
+
+def work_per_cell(model, key, span, method, sizes):
+    """The `Work` of the smaller of two sweeps, and of each further cell."""
+    sampler, found = bf.NUTS(chain_method="vectorized"), []
+    for size in sizes:
+
+        def sweep(size=size):
+            grid = {key: np.geomspace(*span, size)}
+            options = {"method": method, "sampler": sampler, "share_draws": False, "seed": 1}
+            return bf.sensitivity(model, grid=grid, **options)
+
+        sweep()
+        found.append(work_of(sweep))
+    return found[0], Work(*np.subtract(found[1], found[0]) / (sizes[1] - sizes[0]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cells", nargs=2, type=int, default=[40, 120])
+    sizes = parser.parse_args().cells
+    coin = bf.Model(models.coin), "a", (1, 10)
+    lines = {f"Coin, {name}": (*coin, method) for name, method in METHODS.items()}
+    reading = PROBLEMS["reading"]()
+    lines["Reading times, default"] = reading.pair()[0], reading.key, reading.span, None
+    print(processes.machine())
+    print(f"{'For each further cell':<26}   calls      kB      ms    programs   steps (of {sizes[0]} cells)")
+    for name, line in lines.items():
+        first, each = work_per_cell(*line, sizes)
+        row = each.calls, each.copied / 1e3, each.seconds * 1e3, first.programs, first.steps
+        print(f"{name:<26}" + "{:>8.1f}{:>8.2f}{:>8.2f}{:>12.0f}{:>8.0f}".format(*row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
