@@ -87,7 +87,7 @@ def main():
     reading = PROBLEMS["reading"]()
     lines["Reading times, default"] = reading.pair()[0], reading.key, reading.span, None
     print(processes.machine())
-    print(f"{'For each further cell':<26}   calls      kB      ms    programs   steps (of {sizes[0]} cells)")
+    print(f"{'For each further cell':<26}   calls      kB      ms  | programs   steps in all")
     for name, line in lines.items():
         first, each = work_per_cell(*line, sizes)
         row = each.calls, each.copied / 1e3, each.seconds * 1e3, first.programs, first.steps

@@ -44,10 +44,10 @@ def means_log_ml(scale):
 def test_a_further_cell_costs_the_host_little_and_every_program_lowers(monkeypatch, method):
     texts, compile_ = {}, Engine.compile
 
-    def spy(engine, density, name, fn, shapes):
+    def spy(engine, density, name, *program):
         if name not in texts:
-            texts[name] = jax.jit(fn).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
-        return compile_(engine, density, name, fn, shapes)
+            texts[name] = engine.trace(*program).lower(lowering_platforms=("cuda",)).as_text()
+        return compile_(engine, density, name, *program)
 
     monkeypatch.setattr(Engine, "compile", spy)
     # Both sizes have blocks of one width, so each program is compiled once.
@@ -65,15 +65,15 @@ def test_a_further_cell_costs_the_host_little_and_every_program_lowers(monkeypat
 
 
 def test_a_cell_that_fails_is_retried_in_a_small_block(started):
-    def wall(least=0.0):
+    def wall(y=1.0):
         x = numpyro.sample("x", dist.Gamma(3, 1))
-        numpyro.factor("above", jax.numpy.where(x > least, 0, -np.inf))
+        numpyro.sample("y", dist.Uniform(0, x), obs=y)
 
-    least = np.append(-np.arange(1.0, 20), 2)
+    y = np.append(1e-9 * np.arange(1, 20), 2)
     curve = bf.sensitivity(
-        bf.Model(wall), grid={"least": least}, share_draws=False, sampler=VECTORIZED, seed=1
+        bf.Model(wall), grid={"y": y}, share_draws=False, sampler=VECTORIZED, seed=1
     )
-    agrees(curve, stats.gamma.logsf(least, 3))
+    agrees(curve, stats.gamma.logsf(y, 2) - np.log(2))
     assert started[:2] == [("importance", 20, 20), ("bridge", 1, 2)]
     assert all(size == 1 for _, size, _ in started[1:])
 

@@ -63,7 +63,7 @@ def test_ctrl_c_then_reading_then_resuming(tmp_path, monkeypatch):
     assert resuming.is_identical(resumed, bf.load(tmp_path))
 
 
-@pytest.mark.parametrize("count", [1, 3, 6])
+@pytest.mark.parametrize("count", [1, 3, 5])
 def test_a_pool_resumes_in_any_pass(tmp_path, monkeypatch, count):
     monkeypatch.setattr("jaxbf._estimators.policy.MAX_FOCUS", 40)
     monkeypatch.setattr("jaxbf._engine.Programs.block_size", 100)

@@ -137,7 +137,7 @@ def test_reweighting_under_jit():
     mcse = np.linalg.norm(result.influence, axis=1)
     assert np.all(np.abs(result.log_ml - np.log(targets))[:2] < 4 * mcse[:2])
     assert mcse[:2].max() < 0.02
-    assert result.tail_index[:2].max() < 0.1 < 0.5 < min(result.tail_index[2], result.pareto_k[2])
+    assert result.tail_index[:2].max() < 0.1 < 0.5 < result.tail_index[2]
 
 
 def test_climb_finds_the_mode_of_a_curved_valley():

@@ -82,7 +82,7 @@ def test_a_fit_and_its_ratio():
 def test_a_sweep_resumes_to_the_numbers_of_an_unbroken_one(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxbf._estimators.job.Job.capacity", lambda *_: 4)
     options = {"grid": {"scale": SCALES}, "share_draws": False}
-    first = late(bf.sensitivity, MODEL, checkpoint=tmp_path, max_seconds=1200, **options)
+    first = late(bf.sensitivity, MODEL, checkpoint=tmp_path, max_seconds=600, **options)
     assert 0 < first.reliable.sum() < len(SCALES)
     np.testing.assert_array_equal(bf.load(tmp_path).reliable, first.reliable)
     resumed = bf.sensitivity(MODEL, checkpoint=tmp_path, **options)

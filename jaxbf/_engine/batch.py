@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbf._engine.devices import batchable, without_batched_lapack
-from jaxbf._engine.mapping import Engine, shapes_of
+from jaxbf._engine.mapping import Engine
 from jaxbf._model import Cells
 from jaxbf._model.cells import scramble
 from jaxbf.core._namespace import choose, namespace
@@ -98,10 +98,10 @@ class Block:
     def merge(self, new: Any, old: Any) -> Any:
         """The rows of ``new`` for the active cells, and of ``old`` for the others."""
         leaves, structure = jax.tree.flatten(new)
-        pairs = list(zip(leaves, structure.flatten_up_to(old), strict=True))
+        pairs = list(zip(leaves, jax.tree.leaves(old), strict=True))
         changed = [pair for pair in pairs if pair[0] is not pair[1]]
         merged = iter(self._merge(*map(list, zip(*changed, strict=True))))
-        return structure.unflatten([a if a is b else next(merged) for a, b in pairs])
+        return jax.tree.unflatten(structure, [a if a is b else next(merged) for a, b in pairs])
 
     def take(self, rows: np.ndarray, width: int, tree: Any) -> tuple[Self, Any]:
         """Some of the cells, as a block of their own, and their rows of a pytree."""
@@ -136,8 +136,7 @@ class ThreadedBlock(Block):
         def program(args: tuple, *inputs: Any) -> Any:
             return kernel.fn(density, args, *inputs, **dict(kernel.options))
 
-        shapes = shapes_of((self.cells.row(0), piece, *shared))
-        return self.engine.compile(density, kernel, program, shapes)
+        return self.engine.compile(density, kernel, program, (self.cells.row(0), piece, *shared))
 
     def run(self, kernel: LaneKernel, rows: tuple, *shared: Any) -> Any:
         inputs = self._split((rows, shared))
@@ -174,7 +173,9 @@ class ThreadedBlock(Block):
 
     def _split(self, tree: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(tree)
-        return [structure.unflatten([leaf[cell] for leaf in leaves]) for cell in self._indices]
+        return [
+            jax.tree.unflatten(structure, [leaf[cell] for leaf in leaves]) for cell in self._indices
+        ]
 
     def _apply(self, fn: Callable[[Any], Any], tasks: list) -> list:
         # Trouble comes back as NaN, as it does from a compiled program.
@@ -249,7 +250,7 @@ class VectorizedBlock(Block):
         return self.engine.to_device(whole, is_split=False), self.engine.to_device(own)
 
     def _execute(self, name: Any, program: Any, split: tuple, *whole: Any) -> Any:
-        compiling = self.engine.compile_split(self.cells.density, name, program, whole, split)
+        compiling = self.engine.compile(self.cells.density, name, program, whole, split)
         return self._call(compiling, *whole, *split)
 
     def _call(self, compiling: Any, *inputs: Any) -> Any:
@@ -295,14 +296,16 @@ def _length(tree: Any, axis: int = 0) -> int:
 
 def _rows_of(tree: Any) -> list[Any]:
     leaves, structure = jax.tree.flatten(tree)
-    return [structure.unflatten(row) for row in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
 
 
 def _cut(rows: Any, *, size: int) -> list[Any]:
     leaves, structure = jax.tree.flatten(rows)
     leaves = [_pad(leaf, math.ceil(len(leaf) / size) * size) for leaf in leaves]
     starts = range(0, len(leaves[0]), size)
-    return [structure.unflatten([leaf[at : at + size] for leaf in leaves]) for at in starts]
+    return [
+        jax.tree.unflatten(structure, [leaf[at : at + size] for leaf in leaves]) for at in starts
+    ]
 
 
 def _join(pieces: Sequence[Any], *, length: int | None) -> Any:

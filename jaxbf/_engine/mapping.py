@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import operator
 import os
 import re
 import threading
@@ -26,6 +27,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _SPLIT, _WHOLE = PartitionSpec("lanes"), PartitionSpec()
+_SIGNATURE = operator.attrgetter("shape", "dtype")
 _CALLS_IN_FLIGHT = 2
 _CPU_BYTES = 2**29
 
@@ -106,31 +108,38 @@ class Engine:
         wait(futures)
         return [future.result() for future in futures]
 
-    def compile(self, density: Density, name: Hashable, fn: Any, shapes: tuple) -> Compiling:
-        """Start compiling in the background, unless that has been done for this name and shapes."""
-        leaves, structure = jax.tree.flatten(shapes)
-        key = name, self.devices, structure, tuple(leaves)
-        if key not in density.programs or density.programs[key].future.cancelled():
-            lowered = jax.jit(fn).trace(*shapes).lower()
-            options = _compiler_options(self.devices[0].platform, getattr(name, "effort", 1))
-            future = self.threads.submit(_compile, lowered, options)
-            density.programs[key] = Compiling(future, lowered.out_info)
-        return density.programs[key]
-
-    def compile_split(
-        self, density: Density, name: Hashable, fn: Any, whole: tuple, split: tuple
+    def compile(
+        self, density: Density, name: Hashable, fn: Any, whole: tuple, split: tuple = ()
     ) -> Compiling:
-        """`compile` ``fn(*whole, *split)``, with the rows of ``split`` dealt out to the devices."""
-        if len(self.devices) > 1:
-            specs = (*[_WHOLE] * len(whole), *[_SPLIT] * len(split))
+        """Start compiling ``fn(*whole, *split)``, unless that is done for this name and shapes.
+
+        The rows of ``split`` are dealt out to the devices.
+        """
+        leaves, structure = jax.tree.flatten((whole, split))
+        key = name, self.devices, structure, *map(_SIGNATURE, leaves)
+        if (found := density.programs.get(key)) is None or found.future.cancelled():
+            lowered = self.trace(fn, whole, split).lower()
+            options = _compiler_options(self.devices[0].platform, getattr(name, "effort", 1))
+            found = Compiling(self.threads.submit(_compile, lowered, options), lowered.out_info)
+            density.programs[key] = found
+        return found
+
+    def trace(self, fn: Any, whole: tuple, split: tuple) -> Any:
+        """The program of `compile`, ready to lower for any platform."""
+        specs = (*[_WHOLE] * len(whole), *[_SPLIT] * len(split))
+        is_sharded = len(self.devices) > 1 and bool(split)
+        if is_sharded:
             fn = jax.shard_map(
                 fn, mesh=self._mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False
             )
-        shapes = (
-            *shapes_of(whole, self._sharding(_WHOLE)),
-            *shapes_of(split, self._sharding(_SPLIT)),
-        )
-        return self.compile(density, name, fn, shapes)
+
+        def shapes(tree: Any, spec: PartitionSpec) -> Any:
+            sharding = self._sharding(spec) if is_sharded else None
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
+            )
+
+        return jax.jit(fn).trace(*map(shapes, (*whole, *split), specs))
 
     def wait_for(self, compiling: Compiling) -> Any:
         """The program, once it is compiled."""
@@ -144,7 +153,10 @@ class Engine:
         """A program's results, once they are there. Raises `MemoryError` if it does not fit."""
         self.clock.check()
         with _explaining_failures():
-            return jax.block_until_ready(program(*inputs))
+            results = program(*inputs)
+            # A program's results all arrive together.
+            jax.block_until_ready(jax.tree.leaves(results)[:1])
+        return results
 
     def slots(self, density: Density) -> threading.Semaphore:
         """Limits the calls that run at once. Batched LAPACK calls may not overlap."""
@@ -170,8 +182,10 @@ class Engine:
             return jax.tree.map(lambda x: x[None], results)
 
         whole, own = cells.by_position()
-        split = jax.tree.map(lambda x: _shape((span, *x.shape[1:]), x.dtype, None), (own, lanes))
-        return self.compile_split(cells.density, kernel, program, (whole,), split)
+        split = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((span, *x.shape[1:]), x.dtype), (own, lanes)
+        )
+        return self.compile(cells.density, kernel, program, (whole,), split)
 
     def run(
         self, kernel: Kernel, cells: Cells, lanes: Any, select: Callable[[Any], Any] = lambda x: x
@@ -215,14 +229,16 @@ class Engine:
             if stop - start < span:
                 rows = np.minimum(np.arange(start, start + span), stop - 1)
             with slots:
-                outputs = self.call(program, whole, *structure.unflatten([x[rows] for x in leaves]))
+                outputs = self.call(
+                    program, whole, *jax.tree.unflatten(structure, [x[rows] for x in leaves])
+                )
                 for result, output in zip(
                     results, jax.device_get(jax.tree.leaves(select(outputs))), strict=True
                 ):
                     result[start:stop] = output[: stop - start]
 
         self.each(call, range(0, cells.size, span))
-        return result_structure.unflatten(results)
+        return jax.tree.unflatten(result_structure, results)
 
     def _span(self, kernel: Kernel) -> int:
         return kernel.width * len(self.devices)
@@ -234,16 +250,6 @@ class Engine:
     def _sharding(self, spec: PartitionSpec) -> Any:
         # A lone device is the default one, for as long as the engine is open.
         return NamedSharding(self._mesh, spec) if len(self.devices) > 1 else None
-
-
-def shapes_of(tree: Any, sharding: Any = None) -> Any:
-    """What compiling needs to know of some arrays."""
-    return jax.tree.map(lambda x: _shape(x.shape, x.dtype, sharding), tree)
-
-
-@functools.lru_cache(4096)
-def _shape(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
 @contextmanager

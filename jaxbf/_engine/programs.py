@@ -126,7 +126,9 @@ class Programs:
     def climb(self, block: Block) -> LaneKernel:
         effort = int(self.num_cells * block.cells.density.graph.work(JOINT, [0])[0] > 2**16)
         is_idle = self.engine.accelerated and block.width <= 256
-        kernel = self._lanes(kernels.climb, 32 if is_idle else 4, effort)
+        kernel = self._lanes(
+            kernels.climb, 32 if is_idle else 8 if 256 < block.width < 2048 else 4, effort
+        )
         # On threads, a call of a few climbs costs less than a few calls.
         return kernel._replace(num_lanes=max(kernel.num_lanes, 4))
 

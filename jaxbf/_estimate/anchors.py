@@ -1,5 +1,6 @@
 """The cells that have draws of their own: a table on the host, and blocks on the device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jaxbf._checks import judge
 from jaxbf._engine import SEGMENT, Block
 from jaxbf._estimate.table import COLUMNS, Problems
 from jaxbf._estimators import ESTIMATORS, policy
-from jaxbf._estimators.chains import Chains
+from jaxbf._estimators.contract import Estimator
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.monitor import name_sites
 from jaxbf._model import Cells
@@ -70,7 +71,7 @@ class Batch:
     Attributes
     ----------
     chains
-        Where an estimator is to start from, once the search has placed them.
+        The `Chains` that an estimator is to start from, once the search has placed them.
     state, summary
         The estimator's, and its latest result.
     """
@@ -78,7 +79,7 @@ class Batch:
     block: Block
     rows: np.ndarray
     estimator: str
-    chains: Chains | None = None
+    chains: Any = None
     num_repairs: int = 0
     given: GivenDraws | None = None
     state: Any = None
@@ -99,15 +100,18 @@ class Anchors:
         The budget that is spent, and the part of it that went on discarded draws.
     keeps
         Whether to store draws, for other cells to reweight.
+    has_diverged, was_apart
+        What was wrong with draws that were discarded.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, estimators: Mapping[str, Estimator] = ESTIMATORS) -> None:
+        self.job, self.estimators = job, estimators
         self.requests: list[Request] = []
         self.batches: list[Batch] = []
         self.values = np.zeros((len(COLUMNS), 0))
         self.num_draws, self.wanted, self.cost, self.wasted, self.max_draws = np.zeros((5, 0))
-        self.keeps, self.has_diverged, self.given_up, self.is_flagged = np.zeros((4, 0), bool)
+        self.keeps, self.given_up, self.is_flagged = np.zeros((3, 0), bool)
+        self.has_diverged, self.was_apart = np.zeros((2, 0), bool)
         self._reasons: dict[int, Problems] = {}
         self._segments: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
 
@@ -146,12 +150,19 @@ class Anchors:
         self.wanted[rows] = np.maximum(self.wanted[rows], stage)
         return bool(len(rows))
 
+    def want_variance(self, rows: np.ndarray, allowed: float) -> bool:
+        """`want` the draws that bring each of these cells to a variance."""
+        ratios = self.column("variance")[rows] / allowed
+        return self.want(
+            rows, np.where(ratios > 1, ratios / policy.MARGIN, 0) * self.num_draws[rows]
+        )
+
     def restart(self, rows: np.ndarray, estimator: str) -> None:
         """Discard any draws, and go on with this estimator."""
         is_weighted, job = estimator == "importance", self.job
         self.wanted[rows] = job.effort.pilot_draws if is_weighted else job.first_draws
         self.num_draws[rows], self.wasted[rows], self.values[:, rows] = 0, self.cost[rows], np.nan
-        self.column("route")[rows] = ESTIMATORS[estimator].route
+        self.column("route")[rows] = self.estimators[estimator].route
         for row in rows[self.keeps[rows]].tolist():
             self._segments[row] = [], []
 
@@ -178,7 +189,7 @@ class Anchors:
         if terms:
             influence = bridge_influence(np.stack(terms, axis=1))
             influence = influence * np.sqrt(variance) / (np.linalg.norm(influence) + 1e-300)
-        density = batch.block.fetch(ESTIMATORS[batch.estimator].draw_density(batch.state))
+        density = batch.block.fetch(self.estimators[batch.estimator].draw_density(batch.state))
         return KeptDraws(
             draws.reshape(-1, *draws.shape[2:]),
             influence[:, : len(segments)].ravel(),
@@ -217,5 +228,5 @@ class Anchors:
         return next(
             (batch, at)
             for batch in self.batches
-            for at in np.flatnonzero(batch.block.active & (batch.rows == row))
+            for at in np.flatnonzero(batch.block.active & (batch.rows == row)).tolist()
         )

@@ -191,12 +191,12 @@ def _sample(job: Job, part: Part) -> tuple[np.ndarray, np.ndarray, bool]:
         try:
             with job.clock.enforced():
                 chains, _ = warm_up(job, block, chains)
-                chains = draw_into(pieces, job, block, chains, num_samples)
+                chains = _draw_into(pieces, job, block, chains, num_samples)
         except OutOfTime:
             if not pieces:
-                draw_into(pieces, job, block, chains, _FEWEST_SAMPLES)
-            return *join_draws(pieces), True
-        positions, diverging = join_draws(pieces)
+                _draw_into(pieces, job, block, chains, _FEWEST_SAMPLES)
+            return *_join_draws(pieces), True
+        positions, diverging = _join_draws(pieces)
         if diverging.mean() <= MAX_DIVERGENT or job.clock.is_late:
             break
         non_centre(part.cells.density)
@@ -204,7 +204,7 @@ def _sample(job: Job, part: Part) -> tuple[np.ndarray, np.ndarray, bool]:
     return positions, diverging, False
 
 
-def draw_into(pieces: list, job: Job, block: Block, chains: Chains, num_draws: int) -> Chains:
+def _draw_into(pieces: list, job: Job, block: Block, chains: Chains, num_draws: int) -> Chains:
     """Advance one cell's chains, and append each segment's positions and divergences to a list."""
     for done in range(0, num_draws, SEGMENT):
         count = min(SEGMENT, num_draws - done)
@@ -213,13 +213,13 @@ def draw_into(pieces: list, job: Job, block: Block, chains: Chains, num_draws: i
     return chains
 
 
-def join_draws(pieces: list) -> tuple[np.ndarray, np.ndarray]:
-    """The (chain, draw, dim) positions and (chain, draw) divergences of `draw_into`."""
+def _join_draws(pieces: list) -> tuple[np.ndarray, np.ndarray]:
+    """The (chain, draw, dim) positions and (chain, draw) divergences of `_draw_into`."""
     positions, diverging = (np.concatenate(x, axis=1) for x in zip(*pieces, strict=True))
     return positions, diverging
 
 
-def measure_clamping(job: Job, cell: Cells, draws: np.ndarray) -> dict[str, Any]:
+def _measure_clamping(job: Job, cell: Cells, draws: np.ndarray) -> dict[str, Any]:
     """The diagnostic ``clamped``, from a few of (..., dim) posterior draws."""
     flat, block = draws.reshape(-1, cell.density.dim), job.lone_block(cell, 0)
     few = block.put_arrays(flat[np.arange(POINTS) * len(flat) // POINTS])
@@ -270,7 +270,9 @@ def _assemble(
     with np.errstate(invalid="ignore", divide="ignore"):
         found = monitor.convergence(*moments)
     found |= monitor.rounding(density.beyond_range(positions), math.prod(shape))
-    diagnostics |= monitor.name_sites(density, found) | measure_clamping(job, part.cells, positions)
+    diagnostics |= monitor.name_sites(density, found) | _measure_clamping(
+        job, part.cells, positions
+    )
     problems = tuple(problem.text for problem in judge(diagnostics))
     for array in (positions, diverging, *jax.tree.leaves(draws)):
         array.flags.writeable = False

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxbf._checks import MAX_DIVERGENT, OUT_OF_TIME, failures, judge
 from jaxbf._engine import SEGMENT, Block, Rehearsal
-from jaxbf._estimate.anchors import Anchors, Batch
+from jaxbf._estimate.anchors import Anchors, Batch, GivenDraws
 from jaxbf._estimate.table import DIAGNOSTICS
-from jaxbf._estimators import ESTIMATORS, bridge, policy, starts
+from jaxbf._estimators import ESTIMATORS, policy, starts
 from jaxbf._estimators.chains import take_smaller_steps, warm_up
-from jaxbf._estimators.contract import BRIDGED, Step
+from jaxbf._estimators.contract import BRIDGED, Estimator, Step
+from jaxbf._estimators.folds import adopt_pilot
 from jaxbf._estimators.funnels import non_centre
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.policy import Action
@@ -93,36 +94,36 @@ def _remaining(anchors: Anchors, batch: Batch) -> np.ndarray:
 
 
 def _initialise(job: Job, anchors: Anchors, batch: Batch) -> None:
-    if batch.given is not None and (step := _adopt(job, batch)):
+    estimator = anchors.estimators[batch.estimator]
+    if batch.given is not None and (step := _adopt(job, estimator, batch, batch.given)):
         batch.needs_warm_up, anchors.wanted[batch.rows] = True, 0
-        return _take_in(anchors, batch, batch.block, step)
+        _take_in(anchors, batch, batch.block, step)
+        return
     if batch.chains is None:
         batch.chains, is_found = starts.search(job, batch.block)
         anchors.abandon(batch.rows[~is_found], judge({"starts": 0}))
         batch.block = batch.block.only(is_found)
-        if not is_found.any():
-            return None
-    step = ESTIMATORS[batch.estimator].init(job, batch.block, batch.chains, batch.num_repairs)
-    batch.state = step.state
-    _retry(job, anchors, batch, batch.block.active & step.unsuited, Action.FALL_BACK)
     if batch.block.active.any():
-        _take_in(anchors, batch, batch.block, step)
-    return None
+        step = estimator.init(job, batch.block, batch.chains, batch.num_repairs)
+        batch.state = step.state
+        _retry(job, anchors, batch, batch.block.active & step.unsuited, Action.FALL_BACK)
+        if batch.block.active.any():
+            _take_in(anchors, batch, batch.block, step)
 
 
-def _adopt(job: Job, batch: Batch) -> Step | None:
+def _adopt(job: Job, estimator: Estimator, batch: Batch, given: GivenDraws) -> Step | None:
     """Place a cell's chains by its fit, and if its draws can be used, return their state."""
-    block, (draws, divergent, is_proven, is_vetted) = batch.block, batch.given or ()
-    batch.given = None
+    block, (draws, divergent, is_proven, is_vetted), batch.given = batch.block, given, None
     # Draws from elsewhere may all sit in one mode of several.
     if job.method is None and not is_vetted:
         batch.chains = starts.chains_elsewhere(job, block, draws)
     if batch.chains is not None:
         return None
     batch.chains = starts.resume(job, block, draws)
-    if is_proven and batch.estimator == "bridge":
-        return bridge.adopt(job, block, batch.chains, draws, divergent)
-    return None
+    if not is_proven or estimator.adopt is None:
+        return None
+    pilot = adopt_pilot(job, block, batch.chains, draws, divergent)
+    return pilot and estimator.adopt(job, block, pilot)
 
 
 def _extend(job: Job, anchors: Anchors, batch: Batch) -> None:
@@ -136,7 +137,7 @@ def _extend(job: Job, anchors: Anchors, batch: Batch) -> None:
         if batch.needs_warm_up:
             chains, batch.needs_warm_up = warm_up(job, block, batch.state.chains)[0], False
             batch.state = batch.state._replace(chains=chains)
-        step = ESTIMATORS[batch.estimator].extend(job, block, batch.state, remaining)
+        step = anchors.estimators[batch.estimator].extend(job, block, batch.state, remaining)
         _take_in(anchors, batch, block, step._replace(state=block.merge(step.state, batch.state)))
 
 
@@ -149,7 +150,7 @@ def _take_in(anchors: Anchors, batch: Batch, block: Block, step: Step) -> None:
 
 def _summarise(job: Job, anchors: Anchors, batch: Batch) -> dict[str, np.ndarray]:
     """Put the estimates in the table. Returns which diagnostics fail."""
-    estimator, active = ESTIMATORS[batch.estimator], batch.block.active
+    estimator, active = anchors.estimators[batch.estimator], batch.block.active
     summary = batch.summary = estimator.result(job, batch.block, batch.state)
     if estimator.route == BRIDGED:
         # Smaller steps hide a funnel better than they cure it, so the bar is then higher.
@@ -165,10 +166,8 @@ def _summarise(job: Job, anchors: Anchors, batch: Batch) -> dict[str, np.ndarray
 
 def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     failed, rows = _summarise(job, anchors, batch), batch.rows
-    history = anchors.can_grow[rows], batch.num_repairs
-    actions = policy.decide(
-        batch.estimator, batch.summary, failed, *history, job.method, job.effort
-    )
+    history = policy.History(anchors.can_grow[rows], anchors.was_apart[rows], batch.num_repairs)
+    actions = policy.decide(batch.estimator, batch.summary, failed, history, job.method, job.effort)
     actions = np.where(batch.block.active & ~anchors.given_up[rows], actions, Action.ACCEPT)
     anchors.given_up[rows[actions == Action.GIVE_UP]] = True
     if (is_short := actions == Action.DRAW_MORE).any():
@@ -177,6 +176,10 @@ def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
         )
     diverged = np.any([failed[code] for code in policy.DIVERGENCES & failed.keys()], axis=0)
     anchors.has_diverged[rows[(actions == Action.SMALLER_STEPS) & diverged]] = True
+    is_apart = batch.summary.get("rhat", 0) > policy.APART_RHAT
+    anchors.was_apart[rows[np.isin(actions, (Action.WARM_UP, Action.SMALLER_STEPS)) & is_apart]] = (
+        True
+    )
     for action in (Action.WARM_UP, Action.SMALLER_STEPS, Action.FALL_BACK):
         _retry(job, anchors, batch, actions == action, action)
 

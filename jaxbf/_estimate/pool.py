@@ -85,8 +85,7 @@ class Pool:
         """Plan more anchors or more draws for this variance. Returns whether there are any."""
         if self._share_draws:
             return self._refine_pool(allowed)
-        ratios = np.where(self.variance > allowed, self.variance / allowed / policy.MARGIN, 0)
-        return self.anchors.want(self.rows, ratios * self.anchors.num_draws[self.rows])
+        return self.anchors.want_variance(self.rows, allowed)
 
     def close(self, allowed: float) -> None:
         """Flag the cells that the budget of draws has left short."""

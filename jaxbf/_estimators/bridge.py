@@ -14,20 +14,18 @@ import numpy as np
 from jaxbf import core
 from jaxbf._engine import SEGMENT, Block
 from jaxbf._estimators import policy
-from jaxbf._estimators.chains import Chains, Samples, advance, prepare_sampling, warm_up
+from jaxbf._estimators.chains import Chains, Samples, prepare_sampling
 from jaxbf._estimators.contract import BRIDGED, Estimator, Step
-from jaxbf._estimators.funnels import join_samples, watch_for_funnel
+from jaxbf._estimators.folds import Pilot, cross_fit, draw_segment, run_pilot
+from jaxbf._estimators.funnels import join_samples
 from jaxbf._estimators.job import Job
-from jaxbf._estimators.monitor import Monitor, clamping, empty_monitor
-from jaxbf._estimators.starts import ends_of_stretches
-from jaxbf._model import Density
+from jaxbf._estimators.monitor import Monitor, clamping
 from jaxbf._settings import Bridge
-from jaxbf.core._bridge import NUM_FOLDS, BridgeSums, split_folds
+from jaxbf.core._bridge import NUM_FOLDS, BridgeSums
+from jaxbf.core._diagnostics import NUM_BATCHES
 from jaxbf.core._gaussian import proposal_rank, standard_gaussian
 from jaxbf.core._namespace import Array, namespace
 from jaxbf.core._transport import identity_map
-
-_NUM_BATCHES = 256
 
 
 class Totals(NamedTuple):
@@ -55,10 +53,13 @@ def settings_of(job: Job) -> Bridge:
 
 def with_sampler(use_nuts: bool) -> Estimator:
     """The bridge from NUTS, or from trajectories of a fixed length."""
-    prepare, init, extend = (
-        functools.partial(fn, use_nuts=use_nuts) for fn in (_prepare, _init, _extend)
-    )
-    return Estimator(BRIDGED, prepare, init, extend, _result)
+    prepare = functools.partial(_prepare, use_nuts=use_nuts)
+    adopt, extend = (functools.partial(fn, use_nuts=use_nuts) for fn in (_adopt, _extend))
+
+    def init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
+        return adopt(job, block, run_pilot(job, block, chains, use_nuts, num_repairs))
+
+    return Estimator(BRIDGED, prepare, init, extend, _result, adopt)
 
 
 def _kernel(job: Job, block: Block, use_nuts: bool) -> Any:
@@ -75,58 +76,14 @@ def _prepare(job: Job, block: Block, use_nuts: bool) -> None:
     block.prepare(_kernel(job, block, use_nuts), jax.tree.map(lambda x: x[None], row))
 
 
-def _init(job: Job, block: Block, chains: Chains, num_repairs: int, use_nuts: bool) -> Step:
-    chains, recent = warm_up(job, block, chains, use_nuts, stretch=1 + num_repairs)
-    density, pilot = block.cells.density, []
-    monitor = block.map(_open, block.put(0), density=density, num_chains=job.num_chains)
-    for _ in range(job.pilot_segments):
-        chains, draws = advance(job, block, chains, use_nuts)
-        monitor, _ = block.map(_observe, monitor, draws._replace(gradient=None), density=density)
-        pilot.append((draws.position, draws.gradient))
-    return _cross_fit(job, block, chains, monitor, pilot, recent, use_nuts)
-
-
-def adopt(
-    job: Job, block: Block, chains: Chains, draws: np.ndarray, divergent: float
-) -> Step | None:
-    """For a block of one cell, a state from (chain, draw, dim) draws, unless they are too few.
-
-    They are cut into as many stretches as there are chains to continue them.
-    """
-    density, flat = block.cells.density, draws.reshape(-1, draws.shape[-1])
-    length = len(flat) // job.num_chains // SEGMENT * SEGMENT
-    if length < 2 * SEGMENT or length * job.num_chains < policy.PILOT_DRAWS / 2:
-        return None
-    positions = flat[ends_of_stretches(job, draws)[:, None] + 1 - length + np.arange(length)]
-    gradients = job.programs.evaluate(block.cells, positions.reshape(-1, density.dim), "gradient")
-    segments = (
-        np.split(x.reshape(positions.shape), length // SEGMENT, 1) for x in (positions, gradients)
-    )
-    pilot, monitor = list(zip(*segments, strict=True)), empty_monitor(density, job.num_chains)
-    for segment, _ in pilot:
-        monitor = monitor.observe(segment, density)
-    monitor = monitor.charge(0, 0, round(divergent * monitor.num_draws))
-    pilot, monitor = block.put_arrays((pilot, monitor))
-    watch_for_funnel(block, pilot)
-    return _cross_fit(job, block, chains, monitor, pilot, [], True)
-
-
-def _cross_fit(
-    job: Job,
-    block: Block,
-    chains: Chains,
-    monitor: Monitor,
-    pilot: list,
-    recent: list,
-    use_nuts: bool,
-) -> Step:
-    held_out, training = block.map(_deal, pilot, recent)
-    proposals = block.map_rows(core.fit_proposal, *training)
+def _adopt(job: Job, block: Block, pilot: Pilot, use_nuts: bool) -> Step:
+    proposals, held_out = cross_fit(block, pilot)
     log_ratios = [_bridge(job, block, proposals, folds, use_nuts) for folds in held_out]
     totals, terms = block.map(_first_totals, log_ratios, num_chains=job.num_chains)
-    state = State(chains, proposals, recent + pilot, block.put(False), totals, monitor)
-    segments = [(draws, own) for (draws, _), own in zip(pilot, terms, strict=True)]
-    return Step(state, len(pilot) * job.num_chains * SEGMENT, segments)
+    training = pilot.recent + pilot.segments
+    state = State(pilot.chains, proposals, training, block.put(False), totals, pilot.monitor)
+    segments = [(draws, own) for (draws, _), own in zip(pilot.segments, terms, strict=True)]
+    return Step(state, len(segments) * job.num_chains * SEGMENT, segments)
 
 
 def _extend(job: Job, block: Block, state: State, remaining: np.ndarray, use_nuts: bool) -> Step:
@@ -136,9 +93,7 @@ def _extend(job: Job, block: Block, state: State, remaining: np.ndarray, use_nut
         new = due.map(_refit, state.training), block.put(True)
         proposals, is_refitted = due.merge(new, (state.proposals, state.is_refitted))
         state = state._replace(proposals=proposals, is_refitted=is_refitted)
-    chains, draws = advance(job, block, state.chains, use_nuts)
-    draws, density = draws._replace(gradient=None), block.cells.density
-    monitor, folds = block.map(_observe, state.monitor, draws, density=density)
+    chains, monitor, draws, folds = draw_segment(job, block, state.chains, state.monitor, use_nuts)
     totals, terms = block.map(
         _add, state.totals, _bridge(job, block, state.proposals, folds, use_nuts)
     )
@@ -153,26 +108,6 @@ def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
 
 def _bridge(job: Job, block: Block, proposals: core.Proposal, folds: Any, use_nuts: bool) -> Any:
     return block.run(_kernel(job, block, use_nuts), (block.keys(NUM_FOLDS), proposals, folds))
-
-
-def _open(_: Array, *, density: Density, num_chains: int) -> Monitor:
-    return empty_monitor(density, num_chains)
-
-
-def _observe(monitor: Monitor, draws: core.Draws, *, density: Density) -> tuple[Monitor, Array]:
-    """The monitor with a further segment, and that segment in folds."""
-    monitor = monitor.charge(draws.diverging.size, draws.num_steps.sum(), draws.diverging.sum())
-    folds = draws.position.reshape(NUM_FOLDS, -1, density.dim)
-    return monitor.observe(draws.position, density), folds
-
-
-def _deal(pilot: Sequence[Samples], recent: Sequence[Samples]) -> tuple[list[Array], list[Array]]:
-    """The pilot's folds, in pieces of a segment's size, and each fold's draws to be fitted to."""
-    xp = namespace(*pilot[0])
-    draws, gradients = (split_folds(xp.concatenate(x, axis=1)) for x in zip(*pilot, strict=True))
-    training = [join_samples([*recent, fold]) for fold in zip(draws[1], gradients[1], strict=True)]
-    stacked = [xp.stack(column) for column in zip(*training, strict=True)]
-    return xp.split(draws[0], len(pilot), axis=1), stacked
 
 
 def _refit(training: Sequence[Samples]) -> core.Proposal:
@@ -193,7 +128,7 @@ def _first_totals(pieces: Sequence[Array], *, num_chains: int) -> tuple[Totals, 
     log_ratios, *signs = _clean(namespace(*pieces).concatenate(pieces, axis=1), num_chains)
     sums = BridgeSums.of(log_ratios)
     terms = sums.terms.sums.reshape(num_chains, -1, SEGMENT, 2).sum(axis=2)
-    sums = sums._replace(terms=sums.terms.emptied(_NUM_BATCHES).add(sums.terms.sums))
+    sums = sums._replace(terms=sums.terms.emptied(NUM_BATCHES).add(sums.terms.sums))
     return Totals(sums, *signs), list(terms.swapaxes(0, 1))
 
 

@@ -32,13 +32,13 @@ class Chains(NamedTuple):
     state
         With the chain as the leading axis.
     modes
-        Where the search for modes ended, until warm-up.
+        The `core.Summit` of each climb in the search for modes, until warm-up.
     """
 
     state: core.Chain
     metric: core.Gaussian
     target_accept_prob: Array
-    modes: core.Summit | None = None
+    modes: Any = None
 
 
 def place_chains(points: core.Summit, *, target_accept_prob: float) -> Chains:
@@ -66,8 +66,8 @@ def tuning_of(
     duration: float = policy.HMC_DURATION,
 ) -> core.Tuning:
     """The same instructions for every cell, but for its own acceptance rate."""
-    rows = [block.put(x) for x in (num_draws, adapt, float(max_length), duration)]
-    return core.Tuning(*rows[:2], chains.target_accept_prob, *rows[2:])
+    values = map(block.put, (num_draws, adapt, 0.0, float(max_length), duration))
+    return core.Tuning(*values)._replace(target_accept_prob=chains.target_accept_prob)
 
 
 def prepare_sampling(job: Job, block: Block, use_nuts: bool = True) -> None:
@@ -185,8 +185,10 @@ def _pool_step_sizes(
     return chains._replace(state=chains.state._replace(step_size=step_size)), final
 
 
-def _fit_diagonal(*window: Any) -> tuple[Chains, Samples, Array]:
-    return _fit_metric(*window, is_diagonal=True)
+def _fit_diagonal(
+    chains: Chains, pieces: Sequence[core.Draws], length: Array
+) -> tuple[Chains, Samples, Array]:
+    return _fit_metric(chains, pieces, length, is_diagonal=True)
 
 
 def _fit_metric(
@@ -194,7 +196,7 @@ def _fit_metric(
 ) -> tuple[Chains, Samples, Array]:
     """Refit the metric to a window. Also returns its draws, and whether the chains have settled."""
     xp, (draws, is_new), old = namespace(length), _join(pieces, length), chains.metric
-    samples, dim, rank = (draws.position, draws.gradient), *old.basis.shape
+    samples, (dim, rank) = (draws.position, draws.gradient), old.basis.shape
     means = [_mean(x.swapaxes(0, 1), is_new) for x in samples]
     centred = samples[0] - means[0][:, None], samples[1] - means[1][:, None]
     variances = _mean(centred[0].swapaxes(0, 1) ** 2, is_new)

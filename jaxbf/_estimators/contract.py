@@ -42,6 +42,8 @@ class Estimator(NamedTuple):
         ``(job, block, state, remaining) -> Step``: a few more draws, of so many still wanted.
     result
         ``(job, block, state)``: ``log_ml``, ``mcse``, ``cost`` and diagnostics, over the cells.
+    adopt
+        ``(job, block, pilot) -> Step``, in place of ``init``, if a fit's draws can be used.
     draw_density
         ``(state)``: the distribution of the draws, if that is not the posterior.
     """
@@ -51,4 +53,5 @@ class Estimator(NamedTuple):
     init: Callable[..., Step]
     extend: Callable[..., Step]
     result: Callable[..., dict[str, Any]]
+    adopt: Callable[..., Step] | None = None
     draw_density: Callable[[Any], Any] = lambda _: None

@@ -61,7 +61,9 @@ def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
     return summary | clamping(job, block, state.monitor.witnesses)
 
 
-ESTIMATOR = Estimator(WEIGHTED, _prepare, _init, _extend, _result, lambda state: state.mixture)
+ESTIMATOR = Estimator(
+    WEIGHTED, _prepare, _init, _extend, _result, None, lambda state: state.mixture
+)
 
 
 def _probe(key: Array, mixture: MixtureProposal) -> tuple[Array, Array]:

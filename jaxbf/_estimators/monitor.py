@@ -68,7 +68,7 @@ class Monitor(NamedTuple):
         if self.moments is not None:
             sizes = self.moments.sizes
             moments = self.moments.sums.transpose(2, 3, 0, 1) / xp.maximum(sizes, 1)
-            found |= convergence(*moments, sizes)
+            found |= convergence(moments[0], moments[1], sizes)
         return found | rounding(self.num_beyond, self.num_draws)
 
 

@@ -218,9 +218,9 @@ MIN_HMC_DIM = 17
 """With fewer parameters, NUTS's trees are so short that a fixed length gains nothing."""
 MAX_HMC_DRAWS = 4 * PILOT_DRAWS
 """The draws within which fixed-length chains must reach their effective sample size."""
-APART_RHAT, SLOW_DRAWS = 1.2, 16 * PILOT_DRAWS
-"""Chains that differ this much, or that still disagree after so many draws, are in different
-modes, which only tempering weighs rightly."""
+APART_RHAT, APART_DRAWS, SLOW_DRAWS = 1.2, 4 * PILOT_DRAWS, 16 * PILOT_DRAWS
+"""Chains are in different modes, which only tempering weighs rightly, if they differ this much
+after two warm-ups or after the first number of draws, or still disagree after the second."""
 
 FALLBACKS = {"importance": "bridge", "HMC bridge": "bridge", "bridge": "thermodynamic"}
 """The first two never flag a result: at any doubt they leave the last word to NUTS."""
@@ -235,6 +235,14 @@ class Action(enum.IntEnum):
     WARM_UP = enum.auto()
     SMALLER_STEPS = enum.auto()
     FALL_BACK = enum.auto()
+
+
+class History(NamedTuple):
+    """Which cells have budget left, which had chains apart before, and their repairs so far."""
+
+    can_grow: np.ndarray
+    was_apart: np.ndarray
+    num_repairs: int
 
 
 def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bool = False) -> str:
@@ -271,8 +279,7 @@ def decide(
     estimator: str,
     summary: Mapping[str, np.ndarray],
     failed: Mapping[str, np.ndarray],
-    can_grow: np.ndarray,
-    num_repairs: int,
+    history: History,
     method: Method,
     effort: Effort,
 ) -> np.ndarray:
@@ -281,11 +288,19 @@ def decide(
     def any_of(*codes: str) -> np.ndarray:
         return np.any([failed[code] for code in codes if code in failed], axis=0)
 
+    can_grow, was_apart, num_repairs = history
     num_draws, is_sound = summary["num_draws"], ~any_of(*failed)
     if estimator == "importance":
         is_even = summary["weight_ess"] >= MIN_EFFICIENCY * num_draws
         is_even &= summary["tail_index"] <= MAX_TAIL_INDEX
         return np.where(is_sound & is_even & can_grow, Action.ACCEPT, Action.FALL_BACK)
+
+    if estimator == "Savage-Dickey":
+        least = np.maximum(MIN_ORDINATE_ESS, MIN_ORDINATE_EFFICIENCY * num_draws)
+        is_even = (summary["weight_ess"] >= least) & (
+            summary["tail_index"] <= MAX_ORDINATE_TAIL_INDEX
+        )
+        return np.where(is_sound & is_even, Action.ACCEPT, Action.GIVE_UP)
 
     is_bridge = estimator != "thermodynamic"
     is_apart = (summary["rhat"] > APART_RHAT) & is_bridge
@@ -298,9 +313,10 @@ def decide(
             (is_sound, Action.ACCEPT),
             (is_only_slow & will_do & can_grow & (num_draws < MAX_HMC_DRAWS), Action.DRAW_MORE),
         ]
-        return np.select(*zip(*rules, strict=True), Action.FALL_BACK)
+        return _first_that_applies(rules, Action.FALL_BACK)
 
-    has_modes = failed["rhat"] & (num_draws >= SLOW_DRAWS) | is_apart & (num_repairs > 0)
+    is_long = num_draws >= APART_DRAWS
+    has_modes = failed["rhat"] & (num_draws >= SLOW_DRAWS) | is_apart & (was_apart | is_long)
     rules = [
         (is_sound, Action.ACCEPT),
         (any_of(*INCURABLE), Action.GIVE_UP),
@@ -315,6 +331,10 @@ def decide(
         ),
         (is_in_funnel & (num_repairs == 0), Action.SMALLER_STEPS),
         (is_apart & (num_repairs == 0), Action.WARM_UP),
-        (is_apart & (num_draws >= 4 * PILOT_DRAWS), Action.GIVE_UP),
+        (is_apart & is_long, Action.GIVE_UP),
     ]
-    return np.select(*zip(*rules, strict=True), Action.DRAW_MORE)
+    return _first_that_applies(rules, Action.DRAW_MORE)
+
+
+def _first_that_applies(rules: list[tuple[np.ndarray, Action]], otherwise: Action) -> np.ndarray:
+    return np.select([mask for mask, _ in rules], [action for _, action in rules], otherwise)

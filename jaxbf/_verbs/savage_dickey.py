@@ -7,28 +7,27 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbf import core
 from jaxbf._checks import (
-    MAX_DIVERGENT,
     OUT_OF_TIME,
     require_defined,
     undefined_priors,
     validate,
     warn_of,
 )
-from jaxbf._engine import SEGMENT, Block, OutOfTime
+from jaxbf._engine import OutOfTime
 from jaxbf._errors import ModelError
+from jaxbf._estimate import loop
 from jaxbf._estimate.adoption import unconstrain
-from jaxbf._estimate.fit import Fit, draw_into, join_draws, measure_clamping
+from jaxbf._estimate.anchors import Anchors
+from jaxbf._estimate.fit import Fit
 from jaxbf._estimators import policy, starts
-from jaxbf._estimators.chains import Chains, warm_up
 from jaxbf._estimators.funnels import Funnel
 from jaxbf._estimators.job import Job, open_job
-from jaxbf._model import Cells, Model, trace_models
+from jaxbf._estimators.savage_dickey import Null, against
+from jaxbf._model import Model, trace_models
 from jaxbf._settings import NUTS
 from jaxbf._verbs.defaults import Priors, require_stated_priors
 from jaxbf._verbs.verbs import estimate, ratio_of
-from jaxbf.core._bridge import NUM_FOLDS, split_folds
 from jaxbf.results import Ordinates, SavageDickey
 
 
@@ -87,8 +86,8 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
     """The Bayes factor's fields, or ``None`` if this route cannot be trusted to give them."""
     (full,), (nested,) = trace_models([fit.part.model, null], {}, 1, "always")
     validate(job.programs, nested)
-    density, draws = full.cells.density, fit.draws_for(job, full).positions
-    if nested.cells.density is not density or fit.problems or draws.shape[1] < SEGMENT:
+    density, given, draws = full.cells.density, fit.draws_for(job, full), fit.positions
+    if nested.cells.density is not density or fit.problems:
         return None
     # A prior's mass takes the bridge to find, or to check.
     doubtful = any(block.is_doubtful for block in density.blocks)
@@ -96,10 +95,11 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         return None
     for part in (full, nested):
         require_defined(job.programs, part, job.precision)
-    block, chains = job.lone_block(full.cells, 2**32 + 1), None
     try:
         with job.clock.enforced():
-            if not fit.is_vetted and starts.chains_elsewhere(job, block, draws):
+            if not fit.is_vetted and starts.chains_elsewhere(
+                job, job.lone_block(full.cells, 0), draws
+            ):
                 return None
     except (Funnel, OutOfTime):
         return None
@@ -110,87 +110,42 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
     at = tested @ np.nan_to_num(unconstrain(job, full, last, 1)[0], nan=1e9, posinf=1e9, neginf=1e9)
     # A null on a bound has no coordinates, and the middle of the posterior will do.
     at = np.where(np.abs(at) < 700, at, tested @ draws.mean(axis=(0, 1)))
-    batches = [_log_terms(job, full.cells, nested.cells, tested, at, draws)]
-    while True:
-        flat = np.concatenate([batch.reshape(-1, SEGMENT) for batch in batches])
-        if np.isnan(flat).any() or not np.isfinite(flat.max()):
-            return None
-        pooled = core.reweight(core.sum_segments(flat[None]), np.ones((len(flat), 1)))
-        variance = sum(core.variance_of_sum(np.exp(batch - pooled.log_ml[0])) for batch in batches)
-        extra = flat.size * (variance / job.precision**2 - 1)
-        if (
-            pooled.ess[0] < max(policy.MIN_ORDINATE_ESS, policy.MIN_ORDINATE_EFFICIENCY * flat.size)
-            or pooled.tail_index[0] > policy.MAX_ORDINATE_TAIL_INDEX
-            or extra > policy.MAX_ORDINATE_DRAWS
-        ):
-            return None
-        if extra <= 0:
-            break
-        try:
-            with job.clock.enforced():
-                chains = chains or warm_up(job, block, starts.resume(job, block, draws))[0]
-                chains, more, diverging = _draw_more(job, block, chains, extra + 0.15 * flat.size)
-        except OutOfTime:
-            break
-        except Funnel:
-            return None
-        if diverging.mean() > MAX_DIVERGENT:
-            return None
-        batches.append(_log_terms(job, full.cells, nested.cells, tested, at, more))
-    weights = {
-        "num_draws": flat.size,
-        "weight_ess": float(pooled.ess[0]),
-        "pareto_k": float(pooled.pareto_k[0]),
-        "tail_index": float(pooled.tail_index[0]),
-    }
+    anchors = Anchors(job, {"Savage-Dickey": against(Null(nested.cells, tested, at))})
+    rows = anchors.add(full.cells, 0, "Savage-Dickey", given._replace(is_vetted=True), keep=False)
+    if not _reach_precision(job, anchors, rows):
+        return None
+    (log_ml,), (variance,) = anchors.column("log_ml"), anchors.column("variance")
+    weights = anchors.diagnostics(0)
     return {
-        "log_bf": math.log(flat.size) - float(pooled.log_ml[0]),
+        "log_bf": -float(log_ml),
         "mcse": math.sqrt(variance),
         "numerator": fit.model.name,
         "denominator": null.name,
-        "problems": (OUT_OF_TIME[0].text,) if extra > 0 else (),
+        "problems": (OUT_OF_TIME[0].text,) if variance > job.precision**2 else (),
         "factors": density.factors,
         "method": "Savage-Dickey",
         "priors": {model.name: model.describe_priors() for model in (fit.model, null)},
-        "num_draws": flat.size,
+        "num_draws": weights["num_draws"],
         "diagnostics": dict(fit.diagnostics) | weights,
     }
 
 
-def _draw_more(
-    job: Job, block: Block, chains: Chains, count: float
-) -> tuple[Chains, np.ndarray, np.ndarray]:
-    length = math.ceil(max(count, job.first_draws) / job.num_chains / SEGMENT) * SEGMENT
-    chains = draw_into(pieces := list[Any](), job, block, chains, length)
-    return chains, *join_draws(pieces)
-
-
-def _log_terms(
-    job: Job, full: Cells, null: Cells, tested: np.ndarray, at: np.ndarray, draws: np.ndarray
-) -> np.ndarray:
-    """For each (chain, draw), the log of a term whose mean is the null's Bayes factor."""
-    draws = draws[:, draws.shape[1] % SEGMENT :]
-    flat = draws.reshape(-1, draws.shape[-1])
-    folds, training = split_folds(draws)
-    _, gradients = split_folds(job.programs.evaluate(full, flat, "gradient").reshape(draws.shape))
-
-    def weigh(fold: int) -> tuple[np.ndarray, ...]:
-        proposal = core.fit_proposal(training[fold], gradients[fold])
-        return core.conditional_weights(proposal, folds[fold], tested, at)
-
-    log_weights, slid, mirrored = map(
-        np.concatenate, zip(*job.engine.each(weigh, range(NUM_FOLDS)), strict=True)
-    )
-    # In the null the tested coordinates are idle and standard normal: at 0, they add a constant.
-    log_null = job.programs.log_joint(null, slid * (1 - tested.sum(axis=0)))
-    log_null += len(tested) / 2 * math.log(math.tau)
-    terms = log_weights + log_null - job.programs.log_joint(full, flat)
-    if measure_clamping(job, null, slid).get("clamped"):
-        terms[:] = np.nan
-    # Weight that falls beyond a wall of zero density would be lost without a trace.
-    return np.where(np.isfinite(job.programs.log_joint(full, mirrored)), terms, np.nan).reshape(
-        draws.shape[:2]
-    )
+def _reach_precision(job: Job, anchors: Anchors, rows: np.ndarray) -> bool:
+    """Draw on while there is time. Returns whether the ordinate can be trusted, and is cheap."""
+    allowed = job.precision**2
+    try:
+        loop.run(job, anchors)
+        while not anchors.given_up[0] and anchors.want_variance(rows, allowed):
+            further = anchors.num_draws * (anchors.column("variance") / allowed - 1)
+            if further[0] > policy.MAX_ORDINATE_DRAWS:
+                return False
+            with job.clock.enforced():
+                loop.run(job, anchors)
+    except OutOfTime:
+        loop.take_stock(job, anchors)
+    except Funnel:
+        return False
+    return not anchors.given_up[0]
 
 
 def _ordinates(job: Job, fit: Fit, null: Model, names: list[str]) -> Ordinates | None:

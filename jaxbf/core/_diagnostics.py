@@ -8,6 +8,8 @@ import numpy as np
 from jaxbf.core._namespace import Array, log_sum_exp, namespace
 
 HILL_SIZE = 24
+NUM_BATCHES = 256
+"""For each chain's terms of an estimate: enough to measure their autocorrelation."""
 
 
 class Batches(NamedTuple):
