@@ -30,7 +30,6 @@ METHODS = {
     "reweighted": None,
     "reweighted bridge": bf.Bridge(),
 }
-DEAR_RUNS = 30
 # Where the default is importance sampling.
 WEIGHTED = "coin", "bioassay", "banana", "cauchy", "rare events", "votes", "pumps"
 
@@ -137,6 +136,7 @@ def show(name, method, runs, seconds=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=200, help="where a run is cheap")
+    parser.add_argument("--dear-runs", type=int, default=30, help="where it takes over a second")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--first-seed", type=int, default=0)
@@ -146,7 +146,7 @@ def main():
     runs = pd.DataFrame()
     for name in options.models:
         for method in filter(functools.partial(applies, name), options.methods):
-            count = min(options.runs, DEAR_RUNS) if is_dear(name, method) else options.runs
+            count = min(options.runs, options.dear_runs) if is_dear(name, method) else options.runs
             start = time.perf_counter()
             rows = study(name, method, range(options.first_seed, options.first_seed + count))
             show(name, method, rows, time.perf_counter() - start)

@@ -38,8 +38,8 @@ class Work(NamedTuple):
     steps: float
 
 
-def work_of(sweep_fn):
-    """The `Work` of a sweep that has run before."""
+def work_of(sweep_fn, is_timed):
+    """The `Work` of a sweep that has run before. Counting its calls would spoil its time."""
     call, fetch, totals = Engine.call, jax.device_get, np.zeros(4)
 
     def timed_call(*args):
@@ -54,28 +54,25 @@ def work_of(sweep_fn):
         totals[0] += sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
         return fetch(tree)
 
+    profile = cProfile.Profile()
     with mock.patch.object(Engine, "call", timed_call), mock.patch("jax.device_get", counted_fetch):
         start = time.thread_time()
-        sweep_fn()
+        sweep_fn() if is_timed else profile.runcall(sweep_fn)
         totals[1] += time.thread_time() - start
-    with cProfile.Profile() as profile:
-        sweep_fn()
-    return Work(pstats.Stats(profile).total_calls, *totals)
+    return Work(0 if is_timed else pstats.Stats(profile).total_calls, *totals)
 
 
-def work_per_cell(model, key, span, method, sizes):
+def sweep_of(model, key, span, method, size):
+    """A function that runs a sweep of so many cells."""
+    options = {"method": method, "share_draws": False, "seed": 1}
+    sampler, grid = bf.NUTS(chain_method="vectorized"), {key: np.geomspace(*span, size)}
+    return lambda: bf.sensitivity(model, grid=grid, sampler=sampler, **options)
+
+
+def work_per_cell(line, sizes, is_timed=False):
     """The `Work` of the smaller of two sweeps, and of each further cell."""
-    sampler, found = bf.NUTS(chain_method="vectorized"), []
-    for size in sizes:
-
-        def sweep(size=size):
-            grid = {key: np.geomspace(*span, size)}
-            options = {"method": method, "sampler": sampler, "share_draws": False, "seed": 1}
-            return bf.sensitivity(model, grid=grid, **options)
-
-        sweep()
-        found.append(work_of(sweep))
-    return found[0], Work(*np.subtract(found[1], found[0]) / (sizes[1] - sizes[0]))
+    first, second = (work_of(sweep_of(*line, size), is_timed) for size in sizes)
+    return first, Work(*np.subtract(second, first) / (sizes[1] - sizes[0]))
 
 
 def main():
@@ -89,8 +86,10 @@ def main():
     print(processes.machine())
     print(f"{'For each further cell':<26}   calls      kB      ms  | programs   steps in all")
     for name, line in lines.items():
-        first, each = work_per_cell(*line, sizes)
-        row = each.calls, each.copied / 1e3, each.seconds * 1e3, first.programs, first.steps
+        for size in sizes:
+            sweep_of(*line, size)()
+        (first, each), (_, timed) = (work_per_cell(line, sizes, x) for x in (False, True))
+        row = each.calls, each.copied / 1e3, timed.seconds * 1e3, first.programs, first.steps
         print(f"{name:<26}" + "{:>8.1f}{:>8.2f}{:>8.2f}{:>12.0f}{:>8.0f}".format(*row), flush=True)
 
 

@@ -49,11 +49,12 @@ def test_a_further_cell_costs_the_host_little_and_every_program_lowers(monkeypat
             texts[name] = engine.trace(*program).lower(lowering_platforms=("cuda",)).as_text()
         return compile_(engine, density, name, *program)
 
-    monkeypatch.setattr(Engine, "compile", spy)
-    # Both sizes have blocks of one width, so each program is compiled once.
-    _, each = host_work.work_per_cell(
-        bf.Model(models.coin), "a", (1, 10), host_work.METHODS[method], (65, 80)
-    )
+    line = bf.Model(models.coin), "a", (1, 10), host_work.METHODS[method]
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "compile", spy)
+        host_work.sweep_of(*line, 129)()
+    # Both sizes have blocks of one width, so nothing more is compiled.
+    _, each = host_work.work_per_cell(line, (129, 160))
     assert each.calls < 50
     assert each.copied < 10_000
     kernels = {name.fn.__name__ for name in texts if hasattr(name, "fn")}

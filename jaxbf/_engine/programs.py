@@ -24,7 +24,7 @@ BUNDLE = 8
 """Segments in one lane of the program that reweights."""
 POINTS = 256
 """Points in one call of the program that evaluates them."""
-_SCREENED_AT_ONCE = 8192
+_SCREENED_AT_ONCE = _CLIMBS_AT_ONCE = 8192
 _MAX_WIDTH = 2**14
 _CPU_BLOCK_BYTES = 2**33
 # Each narrower block is so many times narrower, since each width is compiled for.
@@ -125,12 +125,9 @@ class Programs:
 
     def climb(self, block: Block) -> LaneKernel:
         effort = int(self.num_cells * block.cells.density.graph.work(JOINT, [0])[0] > 2**16)
-        is_idle = self.engine.accelerated and block.width <= 256
-        kernel = self._lanes(
-            kernels.climb, 32 if is_idle else 8 if 256 < block.width < 2048 else 4, effort
-        )
-        # On threads, a call of a few climbs costs less than a few calls.
-        return kernel._replace(num_lanes=max(kernel.num_lanes, 4))
+        # A few climbs go in one call even on threads, where the call costs as much as they do.
+        count = max(_fit(_CLIMBS_AT_ONCE, block.width, 32), 4) if self.engine.accelerated else 4
+        return self._lanes(kernels.climb, count, effort)._replace(num_lanes=count)
 
     def advance(self, num_chains: int, max_tree_depth: int, use_nuts: bool) -> LaneKernel:
         options = {"max_tree_depth": max_tree_depth, "use_nuts": use_nuts}

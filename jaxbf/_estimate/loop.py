@@ -192,14 +192,14 @@ def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: A
     batch.chains = batch.state.chains
     new = _move(job, anchors, batch, mask, "chains")
     new.state, new.needs_warm_up, new.num_repairs = None, False, batch.num_repairs + 1
-    if action == Action.SMALLER_STEPS:
-        new.chains = take_smaller_steps(new.block, new.chains)
-    elif action == Action.FALL_BACK:
+    if action == Action.FALL_BACK:
         new.estimator, new.num_repairs = policy.FALLBACKS[batch.estimator], 0
         anchors.cost[new.rows] = 0
         if new.estimator == "thermodynamic":
             anchors.max_draws[new.rows] = job.effort.max_path_draws
     anchors.restart(new.rows, new.estimator)
+    if action == Action.SMALLER_STEPS:
+        new.chains = take_smaller_steps(new.block, new.chains)
     _rehearse(job, new)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jaxbf._checks import INCURABLE, MIN_ESS
 from jaxbf._model import Density
 from jaxbf._settings import NUTS, Bridge, Method, Thermodynamic
+from jaxbf.core._gaussian import MAX_DENSE_DIM
 
 # --- Effort ---
 
@@ -152,8 +153,11 @@ MAX_FITTED_DRAWS = 4096
 
 
 def num_proposal_draws(dim: int, use_nuts: bool) -> int:
-    """For each posterior draw: fewer where the proposal fits well, or where draws are cheap."""
-    return 3 if dim <= 16 else 8 if use_nuts else 4
+    """For each posterior draw: fewer where the proposal fits well, or where draws are cheap.
+
+    In many hundreds of dimensions it never fits well.
+    """
+    return 3 if dim <= 16 else 8 if use_nuts or dim > MAX_DENSE_DIM else 4
 
 
 # --- Importance sampling ---

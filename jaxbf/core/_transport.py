@@ -16,6 +16,7 @@ from jaxbf.core._namespace import Array, namespace
 
 MAX_SCALES = 6
 _REACH = 3.0
+_NUM_STRETCHES = 16
 _MAX_LOG_SCALE = 1.5
 
 
@@ -169,10 +170,14 @@ def _regress(features: Array, targets: Array) -> tuple[Array, Array]:
     ridge = 1e-4 * xp.eye(features.shape[1], dtype=features.dtype)
     inverse = xp.linalg.inv(features.T @ features / count + ridge)
     coefficients = inverse @ (features.T @ targets) / count
-    # Doubled, for autocorrelation.
-    noise = (
-        2 * xp.outer(xp.diag(inverse), xp.var(targets - features @ coefficients, axis=0)) / count
-    )
+    residuals = targets - features @ coefficients
+    noise = xp.outer(xp.diag(inverse), xp.var(residuals, axis=0)) / count
+    # Autocorrelation raises the noise: as much as stretches of the draws show, and at least twice.
+    size = max(count // _NUM_STRETCHES, 1)
+    left, right = (x[count % size :].reshape(-1, size, x.shape[1]) for x in (features, residuals))
+    scatter = xp.var((left @ inverse).swapaxes(1, 2) @ right, axis=0, ddof=1) / (size * count)
+    ratios = xp.sum(scatter / (noise + 1e-30), axis=1) / xp.maximum(xp.sum(noise > 0, axis=1), 1)
+    noise = noise * xp.maximum(1.25 * ratios, 2)[:, None]
     scores = coefficients**2 / (noise + 1e-30)
     matters = xp.mean(scores, axis=1, keepdims=True) > 1 + 6 / targets.shape[1] ** 0.5
     return coefficients, xp.maximum(1 - 2 / (scores + 1e-30), 0) * matters
