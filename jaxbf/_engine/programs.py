@@ -26,7 +26,7 @@ POINTS = 256
 """Points in one call of the program that evaluates them."""
 _SCREENED_AT_ONCE = _CLIMBS_AT_ONCE = 8192
 _MAX_WIDTH = 2**14
-_CPU_BLOCK_BYTES = 2**33
+_CPU_BLOCK_BYTES = 2**32
 # Each narrower block is so many times narrower, since each width is compiled for.
 _WIDTH_RATIO = 8
 

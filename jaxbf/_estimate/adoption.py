@@ -8,24 +8,23 @@ import numpy as np
 from jaxbf import core
 from jaxbf._checks import scatter
 from jaxbf._errors import ModelError
+from jaxbf._estimators import policy
 from jaxbf._estimators.job import Job
 from jaxbf._model import Part
 from jaxbf._model.readout import join
 from jaxbf._model.sites import transform_of
 from jaxbf.results import Posterior
 
-_MIN_DRAWS = 100
-_MAX_SCORE, _SUSPECT_SCORE = 7.0, 4.0
-
 
 def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray, bool]:
     """Unconstrained (chain, draw, dim) positions, divergences, and whether they are past doubt."""
     density, (draws, diverging) = part.cells.density, _unpack(source)
     shape = _common_shape(part, draws)
-    if shape[1] < 4 or np.prod(shape) < max(_MIN_DRAWS, density.dim):
+    least = max(policy.MIN_GIVEN_DRAWS, density.dim)
+    if shape[1] < 4 or np.prod(shape) < least:
         raise ModelError(
             f"Too few draws: {shape[0]} chains of {shape[1]}, for {density.dim} parameters. Give "
-            f"at least {max(_MIN_DRAWS, density.dim)} in all, or let jaxbf.fit sample the model."
+            f"at least {least} in all, or let jaxbf.fit sample the model."
         )
     positions = unconstrain(job, part, draws, int(np.prod(shape)))
     # Draws made in float32 can sit exactly on a bound.
@@ -128,8 +127,8 @@ def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> bool:
         errors = np.sqrt([core.variance_of_sum(term) for term in terms])
         scores = np.abs(terms.sum(axis=(1, 2))) / (errors + 1e-300)
         # Many small misses add up to as much as one large one.
-        is_proven &= scores.max() < _SUSPECT_SCORE and np.sum(scores**2) < 16 + 2 * dim
-        if scores.max() > _MAX_SCORE:
+        is_proven &= scores.max() < policy.SUSPECT_SCORE and np.sum(scores**2) < 16 + 2 * dim
+        if scores.max() > policy.WRONG_SCORE:
             site = cell.density.coordinate_name(int(scores.argmax()))
             raise ModelError(
                 f"The draws of {site!r} are not from the posterior of {part.model.name}: its "

@@ -15,17 +15,12 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 
 from jaxbf._estimate.mixture import Mixture, PooledCells
+from jaxbf._estimators import policy
 from jaxbf._model import Cells
 
 # By the number of inputs. Beyond three, tiles of any real grid are too coarse to gain.
 _DEGREES = {1: 8, 2: 6, 3: 4}
 _NODES_PER_TERM = 2
-# A tile with fewer cells for each node is reweighted in full.
-_CELLS_PER_NODE = 3
-# The errors allowed, as shares of the precision: of the interpolation, and of each cell's check.
-_TOLERANCE, _CHECK_TOLERANCE = 0.025, 0.1
-# A few cells that fail their check are reweighted in full, which costs less than new nodes.
-_MIN_AGREEING = 0.995
 # The ridge gives a huge leverage to a cell that the nodes say nothing of.
 _RIDGE, _MAX_LEVERAGE = 1e-9, 100
 
@@ -79,11 +74,11 @@ def interpolate(mixture: Mixture, cells: Cells, precision: float) -> PooledCells
 
     pending, in_full = [np.arange(cells.size)], []
     while pending:
-        in_full += [rows for rows in pending if len(rows) < _CELLS_PER_NODE * num_nodes]
+        in_full += [rows for rows in pending if len(rows) < policy.CELLS_PER_NODE * num_nodes]
         tiles = [
             _lay_out(rows, inputs[rows], num_nodes)
             for rows in pending
-            if len(rows) >= _CELLS_PER_NODE * num_nodes
+            if len(rows) >= policy.CELLS_PER_NODE * num_nodes
         ]
         if not tiles:
             break
@@ -97,15 +92,18 @@ def interpolate(mixture: Mixture, cells: Cells, precision: float) -> PooledCells
                 # The anchors are far from here, and a later pool will be nearer.
                 continue
             fit = min(_fits(tile, known.log_ml), key=lambda each: each.error)
-            if known.covered.all() and fit.error <= _TOLERANCE * precision:
+            if known.covered.all() and fit.error <= policy.TILE_TOLERANCE * precision:
                 rough = mixture.reweight_roughly(cells.take(tile.rows), known.parts.argmax(axis=1))
                 found, agrees = _predict(tile, fit, known, rough, precision)
-                if agrees.mean() > _MIN_AGREEING:
+                if agrees.mean() > policy.MIN_AGREEING:
                     store(tile.rows, found)
                     in_full.append(tile.rows[~agrees])
                     continue
             pending += _halves(
-                tile, fit if known.covered.all() and fit.error > _TOLERANCE * precision else None
+                tile,
+                fit
+                if known.covered.all() and fit.error > policy.TILE_TOLERANCE * precision
+                else None,
             )
     if len(rows := np.concatenate([np.zeros(0, int), *in_full])):
         store(rows, mixture.reweight(cells.take(rows)))
@@ -183,8 +181,8 @@ def _predict(
     error = fit.error * np.sqrt(np.maximum(leverage, 1))
     rough = rough - rough[tile.nodes[0]]
     expected = terms @ (fit.inverse @ (fit.design.T @ rough[tile.nodes]))
-    agrees = np.abs(rough - expected) <= _CHECK_TOLERANCE * precision
-    agrees &= (error <= 2 * _TOLERANCE * precision) & (leverage <= _MAX_LEVERAGE)
+    agrees = np.abs(rough - expected) <= policy.CELL_TOLERANCE * precision
+    agrees &= (error <= 2 * policy.TILE_TOLERANCE * precision) & (leverage <= _MAX_LEVERAGE)
     near = PooledCells(*(x[tile.nearest] for x in known._replace(parts=known.parts[:, :0])))
     log_ml = known.log_ml[0] + terms @ fit.coefficients
     return near._replace(log_ml=log_ml, variance=near.variance + error**2), agrees

@@ -70,7 +70,8 @@ def _rehearse(job: Job, batch: Batch) -> None:
         chains = batch.chains or starts.search(job, block)[0]
         state = batch.state or estimator.init(job, block, chains, batch.num_repairs).state
         block.merge(estimator.extend(job, block, state, np.zeros(block.cells.size)).state, state)
-        programs[key] = estimator.result(job, block, state) is not None
+        estimator.result(job, block, state)
+        programs[key] = True
 
 
 def _open_batches(job: Job, anchors: Anchors) -> None:
@@ -174,12 +175,10 @@ def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
         anchors.want(
             rows[is_short], policy.draws_to_cure(batch.summary, failed, job.effort)[is_short]
         )
+    is_repaired = np.isin(actions, (Action.WARM_UP, Action.SMALLER_STEPS))
     diverged = np.any([failed[code] for code in policy.DIVERGENCES & failed.keys()], axis=0)
-    anchors.has_diverged[rows[(actions == Action.SMALLER_STEPS) & diverged]] = True
-    is_apart = batch.summary.get("rhat", 0) > policy.APART_RHAT
-    anchors.was_apart[rows[np.isin(actions, (Action.WARM_UP, Action.SMALLER_STEPS)) & is_apart]] = (
-        True
-    )
+    anchors.has_diverged[rows] |= is_repaired & diverged
+    anchors.was_apart[rows] |= is_repaired & (batch.summary.get("rhat", 0) > policy.APART_RHAT)
     for action in (Action.WARM_UP, Action.SMALLER_STEPS, Action.FALL_BACK):
         _retry(job, anchors, batch, actions == action, action)
 

@@ -148,7 +148,7 @@ class Mixture:
         for row, at in zip(rows, anchors, strict=True):
             if not self._has_chains[at]:
                 log_ml[row], parts[row, at] = self.anchors[at].log_ml, self.anchors[at].variance
-        tension = np.max((share > 0.05) * self._tension, axis=1)
+        tension = np.max((share > policy.MIN_RELIANCE) * self._tension, axis=1)
         own_variance = np.sum(own**2, axis=1)
         return PooledCells(
             log_ml,

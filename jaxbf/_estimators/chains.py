@@ -228,10 +228,10 @@ def _fit_metric(
     metric = choose(has_moved, metric, old)
 
     change = xp.log(metric.scale / old.scale)
-    has_jumped = xp.max(xp.abs(change)) > 1
+    has_jumped = xp.max(xp.abs(change)) > policy.MAX_METRIC_CHANGE
     rescaled = xp.clip(state.step_size * xp.exp(-xp.min(change)), 1e-6, 1)
     state = state._replace(step_size=xp.where(has_jumped, rescaled, state.step_size))
-    is_rising = _mean(late - early, keep) > 1 + math.sqrt(dim / 2)
+    is_rising = _mean(late - early, keep) > policy.rising_height(dim)
     chains = chains._replace(state=state, metric=metric)
     return (
         chains,

@@ -124,6 +124,8 @@ FINAL_SHARE = 0.2
 """The end of warm-up, which tunes the step size alone."""
 MAX_EXTENSIONS = 7
 """Further windows, a segment long, for as long as the metric or the height is still moving."""
+MAX_METRIC_CHANGE = 1.0
+"""A log scale that changes by more is still moving, and the step size is rescaled with it."""
 LOCK_STEP_LENGTH = 24
 """Among many trees in lock step, some tree is always long while step sizes are being tuned."""
 MIN_SPREAD_DRAWS, MIN_DRAWS_PER_RANK = 25, 4
@@ -133,6 +135,11 @@ MAX_HMC_LENGTH = 32
 HMC_DURATION, DIAGONAL_DURATION, WARM_UP_DURATION = 3.3, 4.0, 2.5
 """The slowest direction of a hierarchy is about twice as wide as the metric says, and a quarter
 turn in it takes 3.3. Chains travel further while the metric is diagonal, and less to tune it."""
+
+
+def rising_height(dim: int) -> float:
+    """A window's gain in log density, past its usual spread, which shows chains still arriving."""
+    return 1 + math.sqrt(dim / 2)
 
 
 def metric_rank(dim: int) -> int:
@@ -192,6 +199,13 @@ RUNG_SPACING = 0.36
 """In units of erfinv(rejection rate), which grows evenly along the path: about 40% are refused."""
 MIN_REFERENCE_ROUNDS, MIN_PRIOR_ROUNDS, MAX_LADDER_ROUNDS = 3, 6, 14
 """Rounds of tuning, which go on while the ladder is still moving."""
+MAX_REJECTION, REJECTION_MARGIN, MAX_FIRST_REJECTION, MAX_RUNG_CHANGE = 0.65, 0.15, 0.8, 1.2
+"""It is moving if a pair refuses so many swaps, and that many more than the mean, or if a log scale
+changes so much. The first pair is allowed more, since the base may lie where the target is zero."""
+COLD_REJECTION = 0.7
+"""If the first pair refuses more, the lowest temperature is far too high."""
+STEP_SIZE_QUANTILE = 0.35
+"""Of the chains' step sizes on a rung: below the median, for the chains in narrower modes."""
 
 # --- Grids ---
 
@@ -206,6 +220,18 @@ DEAR_VARIANCE = 6
 """At so many times the allowed variance, a new anchor costs less than more draws would."""
 MAX_KEPT_NUMBERS = 2**23
 """An anchor's further draws improve its own constant, but are not stored."""
+MIN_RELIANCE = 0.05
+"""A cell shares the doubts of the anchors on whose draws it puts this much of its weight."""
+TILE_TOLERANCE, CELL_TOLERANCE = 0.025, 0.1
+"""The errors allowed to interpolation, as shares of the precision: in a tile, and in each cell."""
+CELLS_PER_NODE, MIN_AGREEING = 3, 0.995
+"""A smaller tile is reweighted in full, as are a few cells that fail their check: it costs less."""
+
+# --- Draws from elsewhere ---
+
+MIN_GIVEN_DRAWS, SUSPECT_SCORE, WRONG_SCORE = 100, 4.0, 7.0
+"""Standard errors by which gradients miss what they average under the posterior: past the first
+the draws only start chains, and past the second they are refused."""
 
 # --- Savage-Dickey ---
 

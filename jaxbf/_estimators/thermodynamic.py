@@ -228,9 +228,11 @@ def _rescale(ladders: core.Ladder, seen: core.Sweeps, count: Array) -> tuple:
     rejection = seen.rejection.mean(axis=0)[:-1] / count * (rungs[:-1] < num_rungs - 1)
     wanted = xp.ceil(_distances(rejection, num_rungs)[-1] / policy.RUNG_SPACING) + 1
     mean = xp.sum(rejection) / (num_rungs - 1)
-    is_uneven = xp.max(rejection[1:]) > xp.maximum(0.65, mean + 0.15)
-    is_uneven |= rejection[0] > xp.maximum(0.8, 1.5 * mean)
-    is_settled = ~is_uneven & ~(xp.max(xp.abs(change)) > 1.2)
+    is_uneven = xp.max(rejection[1:]) > xp.maximum(
+        policy.MAX_REJECTION, mean + policy.REJECTION_MARGIN
+    )
+    is_uneven |= rejection[0] > xp.maximum(policy.MAX_FIRST_REJECTION, 1.5 * mean)
+    is_settled = ~is_uneven & ~(xp.max(xp.abs(change)) > policy.MAX_RUNG_CHANGE)
     return ladders, rejection, xp.clip(wanted, policy.MIN_RUNGS, MAX_RUNGS).astype(int), is_settled
 
 
@@ -240,7 +242,7 @@ def _respace(ladders: core.Ladder, rejection: Array, count: Array, *, room: int)
     distances = _distances(rejection, ladders.num_rungs[0])
     places = distances[-1] * xp.minimum(rungs / (count - 1), 1)
     # Rungs are spaced on a log scale, which reaches far below the first if that is still too cold.
-    offset = temperatures[1] * xp.where(rejection[0] > 0.7, 1e-3, 1)
+    offset = temperatures[1] * xp.where(rejection[0] > policy.COLD_REJECTION, 1e-3, 1)
     spaced = xp.exp(xp.interp(places, distances, xp.log(temperatures + offset))) - offset
     spaced = xp.where(rungs >= count - 1, 1, spaced) * (rungs > 0)
     # A new rung takes after an old one, but never after the base, whose state may be impossible.
@@ -254,7 +256,7 @@ def _respace(ladders: core.Ladder, rejection: Array, count: Array, *, room: int)
 def _open(ladders: core.Ladder, *, density: Density) -> tuple[core.Ladder, Totals, Monitor]:
     """The ladders with their chains' step sizes pooled, and empty sums."""
     xp, (num_chains, room) = namespace(ladders.step_size), ladders.step_size.shape
-    pooled = xp.quantile(ladders.step_size, 0.35, axis=0)[_in_use(ladders)]
+    pooled = xp.quantile(ladders.step_size, policy.STEP_SIZE_QUANTILE, axis=0)[_in_use(ladders)]
     # No step is small enough for a cliff, and swaps carry states past it anyway.
     pooled = xp.maximum(pooled, xp.minimum(pooled[0], pooled[-1]) / 16)
     ladders = ladders._replace(

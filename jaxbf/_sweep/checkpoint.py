@@ -1,6 +1,6 @@
 """A folder of finished work: one file that lays the sweep out, and many that hold cells.
 
-Files are written whole, under names of their own, and never changed. Ledgers take their entries
+Files are written whole, under names of their own, and never changed. Tables take their entries
 in any order and however often, so processes can share a folder without a lock.
 """
 
