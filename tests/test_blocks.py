@@ -52,7 +52,8 @@ def test_a_further_cell_costs_the_host_little_and_every_program_lowers(monkeypat
     line = bf.Model(models.coin), "a", (1, 10), host_work.METHODS[method]
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "compile", spy)
-        host_work.sweep_of(*line, 129)()
+        curve = host_work.sweep_of(*line, 129)()
+    agrees(curve, stats.betabinom.logpmf(9, 10, curve.grid["a"], 1))
     # Both sizes have blocks of one width, so nothing more is compiled.
     _, each = host_work.work_per_cell(line, (129, 160))
     assert each.calls < 50

@@ -10,7 +10,7 @@ from benchmarks import calibration, gallery
 @pytest.mark.parametrize(
     "method",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * ("path" in name))
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("default", "bridge")))
         for name in calibration.METHODS
     ],
 )

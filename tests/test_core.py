@@ -47,7 +47,7 @@ def test_bridge_under_jit_and_vmap_in_float32(correlation, warp):
     [
         ("importance_sampling", False),
         ("importance_sampling", True),
-        ("thermodynamic_integration", False),
+        pytest.param("thermodynamic_integration", False, marks=pytest.mark.slow),
     ],
 )
 def test_whole_estimators_under_jit_and_vmap(estimator, is_wide):

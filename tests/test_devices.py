@@ -28,7 +28,8 @@ Engine.call = spy
 
 # Devices share the rows of a block, which threads do not have.
 sampler = None if cluster else bf.NUTS(chain_method="vectorized")
-for name, count, method in (("own", 150, bf.Bridge()), ("pooled", 12_000, None)):
+own = (150, bf.Bridge()) if cluster else (150, None)
+for name, count, method in (("own", *own), ("pooled", 12_000, None)):
     result = bf.sensitivity(
         bf.Model(normal_mean), grid={"scale": np.geomspace(0.1, 10, count)}, method=method, seed=1,
         share_draws=name == "pooled", checkpoint=f"{folder}/{name}{jax.process_index()}",

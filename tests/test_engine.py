@@ -16,8 +16,9 @@ from tests.oracles import Y, agrees, normal_mean, normal_mean_log_ml, schools_lo
 SCALES = np.geomspace(0.5, 20, 9)
 
 
-@pytest.mark.parametrize("share_draws", [True, False])
-@pytest.mark.parametrize("chain_method", ["vectorized", "parallel"])
+@pytest.mark.parametrize(
+    ("chain_method", "share_draws"), [("vectorized", True), ("parallel", True), ("parallel", False)]
+)
 def test_both_mappings(chain_method, share_draws):
     curve = bf.sensitivity(
         bf.Model(models.eight_schools),

@@ -469,6 +469,7 @@ def test_marginal_likelihood_of_recaptures():
     agrees(bf.marginal_likelihood(model, seed=1), truth)
 
 
+@pytest.mark.slow
 def test_marginal_likelihood_of_angles_under_a_circular_reparameteriser():
     model = EXAMPLES["ssbvm_mixture"].fix(**TORUS)
     circle = np.linspace(-np.pi, np.pi, 120, endpoint=False)

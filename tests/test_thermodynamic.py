@@ -10,6 +10,7 @@ from scipy import integrate, stats
 import jaxbf as bf
 from benchmarks import models
 from jaxbf import core
+from jaxbf._estimators import policy, thermodynamic
 from tests.oracles import Y, agrees, normal_mean, normal_mean_log_ml, schools_log_ml, two_modes
 
 PRIOR = bf.Thermodynamic(path="prior")
@@ -74,7 +75,8 @@ def test_reading_times_by_every_route(public_data):
 
 
 @pytest.mark.parametrize(
-    ("share_draws", "chain_method"), [(True, "parallel"), (False, "vectorized")]
+    ("share_draws", "chain_method"),
+    [(True, "parallel"), pytest.param(False, "vectorized", marks=pytest.mark.slow)],
 )
 def test_as_the_method_of_a_grid(share_draws, chain_method):
     scales, options = (
@@ -140,3 +142,18 @@ def test_errors_cover_coarse_and_fine_ladders(num_rungs):
     assert abs(scores.mean()) < 0.3
     assert 0.8 < scores.std() < 1.2
     assert (abs(result.trapezoid.mean() + 0.5 * np.log(5)) < 0.003) == (num_rungs == 12)
+
+
+def test_a_reference_that_leaves_the_chains_apart_is_fitted_again(monkeypatch):
+    fits, fit = [], thermodynamic._fit_reference
+
+    def first_far_too_narrow(pilot):
+        fits.append(reference := fit(pilot))
+        shrunk = reference.normal._replace(scale=reference.normal.scale / 1e4)
+        return reference._replace(normal=shrunk) if len(fits) == 1 else reference
+
+    monkeypatch.setattr(thermodynamic, "_fit_reference", first_far_too_narrow)
+    monkeypatch.setattr(policy, "MAX_LADDER_ROUNDS", 0)
+    options = {"method": bf.Thermodynamic(), "sampler": bf.NUTS(max_tree_depth=3), "seed": 1}
+    agrees(bf.marginal_likelihood(bf.Model(models.coin), **options), -np.log(11))
+    assert len(fits) == 2

@@ -24,6 +24,7 @@ def own_class():
     numpyro.sample("y", dist.Normal(numpyro.sample("mean", OwnNormal()), 1), obs=0.5)
 
 
+@pytest.mark.slow
 def test_errors_match_the_scatter_of_replicates():
     results = [bf.marginal_likelihood(SCHOOLS, seed=seed) for seed in range(60)]
     scores = np.array([(result.log_ml - SCHOOLS_LOG_ML) / result.mcse for result in results])

@@ -197,6 +197,8 @@ def max_unseen_share(precision: float) -> float:
 MIN_RUNGS, FIRST_PRIOR_RUNGS, LOWEST_TEMPERATURE = 6, 16, 1e-5
 RUNG_SPACING = 0.36
 """In units of erfinv(rejection rate), which grows evenly along the path: about 40% are refused."""
+REPAIRED_PILOT = 8
+"""A path that failed gets a reference from so many times the draws, since that may be the cause."""
 MIN_REFERENCE_ROUNDS, MIN_PRIOR_ROUNDS, MAX_LADDER_ROUNDS = 3, 6, 14
 """Rounds of tuning, which go on while the ladder is still moving."""
 MAX_REJECTION, REJECTION_MARGIN, MAX_FIRST_REJECTION, MAX_RUNG_CHANGE = 0.65, 0.15, 0.8, 1.2
@@ -332,8 +334,10 @@ def decide(
         )
         return np.where(is_sound & is_even, Action.ACCEPT, Action.GIVE_UP)
 
+    # Only the path from the prior brings chains together by running longer.
     is_bridge = estimator != "thermodynamic"
-    is_apart = (summary["rhat"] > APART_RHAT) & is_bridge
+    is_fitted = is_bridge or (isinstance(method, Thermodynamic) and method.path == "reference")
+    is_apart = (summary["rhat"] > APART_RHAT) & is_fitted
     # Slow chains in a funnel turn back before its neck, often without diverging.
     is_in_funnel = failed["ess"] & (summary.get("squeeze", 0) > STEEP_SQUEEZE)
     if estimator == "HMC bridge":

@@ -67,8 +67,8 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
     density, settings, base = block.cells.density, settings_of(job), None
     is_reference = settings.path == "reference"
     if is_reference or not density.has_prior:
-        chains, pilot = warm_up(job, block, chains)[0], []
-        for _ in range(job.pilot_segments // 2):
+        chains, pilot = warm_up(job, block, chains, stretch=1 + num_repairs)[0], []
+        for _ in range(job.pilot_segments // 2 * (policy.REPAIRED_PILOT if num_repairs else 1)):
             chains, draws = advance(job, block, chains)
             pilot.append((draws.position, draws.gradient))
         watch_for_funnel(block, pilot)
