@@ -1,6 +1,6 @@
 """What each further cell of a sweep costs the host, on an accelerator's programs.
 
-    python -m benchmarks.host_work [--cells 40 120]
+    python -m benchmarks.host_work [--cells 16 48]
 
 Two sweeps with own draws run under vmap, on any device, and the difference is divided by the
 difference in cells. The time is that of the calling thread, outside the compiled programs.
@@ -80,7 +80,7 @@ def work_per_cell(line, sizes, is_timed=False):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--cells", nargs=2, type=int, default=[40, 120])
+    parser.add_argument("--cells", nargs=2, type=int, default=[16, 48])
     sizes = parser.parse_args().cells
     coin = bf.Model(models.coin), "a", (1, 10)
     lines = {f"Coin, {name}": (*coin, method) for name, method in METHODS.items()}
