@@ -42,6 +42,8 @@ class NUTS:
     chain_method
         ``"vectorized"`` runs cells and chains under ``vmap``; ``"parallel"`` spreads them over
         threads. By default the first on an accelerator and the second on a CPU.
+    search_effort
+        Multiplies the work of the search for modes, which comes before any sampling.
     """
 
     num_chains: int | None = None
@@ -50,12 +52,14 @@ class NUTS:
     target_accept_prob: float = 0.8
     max_tree_depth: int = 10
     chain_method: Literal["vectorized", "parallel"] | None = None
+    search_effort: int = 1
 
     def __post_init__(self) -> None:
         _require_count(self, "num_chains", 1, 65_536)
         _require_count(self, "num_warmup", 0)
         _require_count(self, "num_samples", 4)
         _require_count(self, "max_tree_depth", 1, 20)
+        _require_count(self, "search_effort", 1, 64)
         if not isinstance(self.target_accept_prob, Real) or not 0 < self.target_accept_prob < 1:
             raise ValueError(
                 f"NUTS(target_accept_prob={self.target_accept_prob!r}): give a number between "

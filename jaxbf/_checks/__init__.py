@@ -18,6 +18,7 @@ from jaxbf._checks.sameness import observations, require_same_data
 from jaxbf._checks.verdict import (
     INCURABLE,
     MAX_DIVERGENT,
+    MIN_ARRIVALS,
     MIN_ESS,
     OUT_OF_TIME,
     Problem,
@@ -29,6 +30,7 @@ from jaxbf._checks.verdict import (
 __all__ = [
     "INCURABLE",
     "MAX_DIVERGENT",
+    "MIN_ARRIVALS",
     "MIN_ESS",
     "OUT_OF_TIME",
     "Problem",

@@ -62,7 +62,6 @@ def validate(programs: Programs, part: Part, failures: dict[int, str] | None = N
     Given ``failures``, the reasons go there instead, by cell, unless every cell fails.
     """
     cells, dim = part.cells, part.cells.density.dim
-    cells.density.require_gradient()
     part.model.require_finite_integral()
     rng = np.random.default_rng(0)
     log_joint, doubtful = np.empty(cells.size), _doubtful(programs, cells)

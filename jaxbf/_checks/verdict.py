@@ -11,7 +11,7 @@ from jaxbf._errors import ReliabilityWarning
 from jaxbf.results._files import storable
 
 MAX_DIVERGENT = 0.001
-MIN_ESS = 300
+MIN_ESS, MIN_ARRIVALS = 300, 100
 INCURABLE = frozenset({"non_finite", "rounding", "clamped"})
 """Faults of the density itself, which no sampling mends."""
 
@@ -30,10 +30,27 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         "No point was found at which the density and its gradient are finite. Look for a sqrt, "
         "log or division that can meet 0, also in the unused branch of a where.",
     ),
+    "unsettled": (
+        lambda count: count == 0,
+        "The posterior has more narrow modes than the search could go through, so the one with "
+        "most mass may be missed. Raise NUTS(search_effort=), or narrow the prior of the period, "
+        "frequency or location that has them.",
+    ),
+    "missed": (
+        lambda gap: gap <= 0,
+        "The estimate is at least {missed:.2g} too low: the search found mass that the chains did "
+        "not reach. Leave method out. If you did, use priors that agree better with the data.",
+    ),
+    "entangled": (
+        lambda count: count == 0,
+        "The posterior has modes between which chains pass, but too seldom to weigh them. Leave "
+        "method out, or use Thermodynamic(path='prior').",
+    ),
     "rhat": (
         lambda rhat: rhat < 1.05,
-        "The chains disagree (R-hat {rhat:.3g} for {rhat_site!r}). The posterior may have several "
-        "modes, or be hard to explore: reparameterise, or raise NUTS(num_warmup=).",
+        "The chains disagree (R-hat {rhat:.3g} for {rhat_site!r}). If the posterior has several "
+        "modes, leave method out. If it is hard to explore, reparameterise, or raise "
+        "NUTS(num_warmup=).",
     ),
     "ess": (
         lambda ess: ess >= MIN_ESS,
@@ -55,7 +72,7 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
         "raise NUTS(target_accept_prob=).",
     ),
     "arrivals": (
-        lambda count: count >= 100,
+        lambda count: count >= MIN_ARRIVALS,
         "Only {arrivals} states travelled the whole path, too few to weigh the modes. Raise "
         "max_draws or num_rungs in Thermodynamic, or narrow the priors.",
     ),
@@ -79,7 +96,8 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     "overlap": (
         lambda overlap: overlap >= 100,
         "The estimate rests on {overlap:.0f} effective draws, too few for its error to be trusted. "
-        "Reparameterise so that the posterior is closer to normal, or raise Bridge(max_draws=).",
+        "The posterior is far from normal: leave method out, so that a tempered path can take "
+        "over, or reparameterise.",
     ),
     "jackknife": (
         lambda ratio: ratio <= 2.5,

@@ -3,7 +3,7 @@
 from jaxbf._engine.batch import Block, Rehearsal
 from jaxbf._engine.clock import OutOfTime
 from jaxbf._engine.devices import read_devices
-from jaxbf._engine.kernels import SEGMENT, Inspection
+from jaxbf._engine.kernels import SEGMENT, Inspection, Starts
 from jaxbf._engine.mapping import Engine, open_engine
 from jaxbf._engine.programs import POINTS, Programs, bundle
 
@@ -16,6 +16,7 @@ __all__ = [
     "OutOfTime",
     "Programs",
     "Rehearsal",
+    "Starts",
     "bundle",
     "open_engine",
     "read_devices",

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbf._engine.devices import batchable, without_batched_lapack
-from jaxbf._engine.mapping import Engine
+from jaxbf._engine.mapping import Engine, in_order, pad
 from jaxbf._model import Cells
 from jaxbf._model.cells import scramble
 from jaxbf.core._namespace import choose, namespace
@@ -63,17 +63,21 @@ class Block:
 
     def put(self, values: Any) -> np.ndarray:
         """A number for each cell, or one for all, as the block's rows."""
-        return _pad(np.broadcast_to(values, self.cells.size), self.width)
+        return pad(np.broadcast_to(values, self.cells.size), self.width)
 
     def put_arrays(self, tree: Any) -> Any:
         """The same arrays for every cell."""
         return jax.tree.map(lambda x: np.broadcast_to(x, (self.width, *np.shape(x))), tree)
 
+    def put_each(self, trees: Sequence[Any]) -> Any:
+        """A pytree of arrays for each cell, all of the same shapes."""
+        return jax.tree.map(lambda *arrays: pad(np.stack(arrays), self.width), *trees)
+
     def keys(self, count: int | None = None) -> np.ndarray:
         """Each active cell's next key, or ``count`` of them, as pairs of 32-bit words."""
         self.streams[self.active] = scramble(self.streams[self.active])
         keys = scramble(~self.streams[:, None] - np.arange(count or 1, dtype=np.uint64))
-        words = _pad(keys, self.width).view(np.uint32)
+        words = pad(keys, self.width).view(np.uint32)
         return words if count is None else words.reshape(self.width, count, 2)
 
     def map(self, fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -107,7 +111,7 @@ class Block:
         """Some of the cells, as a block of their own, and their rows of a pytree."""
         active = np.ones(len(rows), bool)
         block = type(self)(self.engine, self.cells.take(rows), self.streams[rows], active, width)
-        return block, self._take(_pad(rows, width), tree)
+        return block, self._take(pad(rows, width), tree)
 
     def _merge(self, new: list, old: list) -> list:
         raise NotImplementedError
@@ -157,6 +161,9 @@ class ThreadedBlock(Block):
 
     def put_arrays(self, tree: Any) -> Any:
         return self._gather([tree] * len(self._indices))
+
+    def put_each(self, trees: Sequence[Any]) -> Any:
+        return self._gather(list(trees))
 
     def fetch(self, tree: Any) -> Any:
         def stack(leaf: np.ndarray) -> np.ndarray:
@@ -223,8 +230,7 @@ class VectorizedBlock(Block):
 
         def program(whole: dict, *inputs: Any) -> Any:
             def at_cell(own: dict, *inputs: Any) -> Any:
-                args = tuple(arg for _, arg in sorted((whole | own).items()))
-                return kernel.fn(density, args, *inputs, **dict(kernel.options))
+                return kernel.fn(density, in_order(whole, own), *inputs, **dict(kernel.options))
 
             return jax.vmap(batchable(density, at_cell))(*inputs)
 
@@ -246,7 +252,7 @@ class VectorizedBlock(Block):
     def _arguments(self) -> tuple[dict, dict]:
         """The density's arguments by position: those that all cells share, and their own."""
         whole, own = self.cells.by_position()
-        own = {at: _pad(arg, self.width) for at, arg in own.items()}
+        own = {at: pad(arg, self.width) for at, arg in own.items()}
         return self.engine.to_device(whole, is_split=False), self.engine.to_device(own)
 
     def _execute(self, name: Any, program: Any, split: tuple, *whole: Any) -> Any:
@@ -285,11 +291,6 @@ class Rehearsal(VectorizedBlock):
         return self.map(choose, self.put(self.active), new, old)
 
 
-def _pad(rows: Any, length: int) -> Any:
-    """Rows, and as many copies of the last as make up the length."""
-    return rows if len(rows) == length else rows[np.minimum(np.arange(length), len(rows) - 1)]
-
-
 def _length(tree: Any, axis: int = 0) -> int:
     return jax.tree.leaves(tree)[0].shape[axis]
 
@@ -301,7 +302,7 @@ def _rows_of(tree: Any) -> list[Any]:
 
 def _cut(rows: Any, *, size: int) -> list[Any]:
     leaves, structure = jax.tree.flatten(rows)
-    leaves = [_pad(leaf, math.ceil(len(leaf) / size) * size) for leaf in leaves]
+    leaves = [pad(leaf, math.ceil(len(leaf) / size) * size) for leaf in leaves]
     starts = range(0, len(leaves[0]), size)
     return [
         jax.tree.unflatten(structure, [leaf[at : at + size] for leaf in leaves]) for at in starts

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbf import core
 from jaxbf._engine.devices import batchable, default_device
@@ -17,6 +18,28 @@ SEGMENT = 64
 """Draws in one stretch of a chain: the unit of sampling, of storage and of error estimates."""
 
 MAX_RAW_CELLS = 32
+# The evaluations in each of the two stages of a climb under a flat prior.
+_FLAT_STEPS = 40
+
+
+class Starts(NamedTuple):
+    """Where climbs begin, and how they go. Each field has the climb as its leading axis.
+
+    Attributes
+    ----------
+    noise, reach
+        A point in the prior's typical range, at most ``reach`` wide; or with 0, the noise itself.
+    scale
+        The unit of each coordinate. One of 0 is held fixed.
+    site
+        Unless it is negative, the climb first goes where the data point. That site's prior is made
+        flat, and it climbs alone, and then with the others. One past the last site means all.
+    """
+
+    noise: Any
+    reach: Any
+    scale: Any
+    site: Any
 
 
 class Inspection(NamedTuple):
@@ -42,8 +65,6 @@ class Inspection(NamedTuple):
 
 
 def _place(density: Density, args: Sequence[Any], noise: Any, reach: Any) -> Any:
-    """A point in the prior's typical range, at most ``reach`` wide; or with 0, the noise."""
-
     def settle(_: Any, position: Any) -> Any:
         centre, spread = density.graph.function("centre", "spread")(position, *args)
         position = centre + jnp.minimum(spread, reach) * noise
@@ -120,12 +141,27 @@ def climb(
     *tolerances: Any,
     vectorized: bool,
 ) -> list[core.Summit]:
-    """`core.climb` from rows of noise and reach, to each of the tolerances."""
-    log_joint = density.log_joint(args)
+    """`core.climb` from rows of `Starts`, to each of the tolerances."""
+    height_fn, sites = density.without_priors(args), np.arange(len(density.blocks))
+    owners = np.repeat(sites, [block.stop - block.start for block in density.blocks])
 
-    def from_start(noise: Any, reach: Any) -> list[core.Summit]:
-        start = _place(density, args, noise, reach)
-        ends = core.climb(log_joint, start, max_steps, jnp.stack(tolerances))
+    def from_start(noise: Any, reach: Any, scale: Any, site: Any) -> list[core.Summit]:
+        def climb_stage(stage: Any, last: core.Summit) -> core.Summit:
+            is_flat = ((sites == site) | (site == len(sites))) & (stage < 2)
+            start, units = last.position[-1], scale * (is_flat[owners] | (stage > 0))
+            ends = core.climb(
+                lambda offset: height_fn(start + units * offset, is_flat),
+                jnp.zeros_like(start),
+                jnp.where(stage < 2, _FLAT_STEPS, max_steps),
+                jnp.stack(tolerances),
+            )
+            gradient = ends.gradient / jnp.where(units > 0, units, 1)
+            return core.Summit(start + units * ends.position, ends.log_density, gradient)
+
+        # The stages are one loop, so that the density is compiled once.
+        starts = jnp.stack([_place(density, args, noise, reach)] * len(tolerances))
+        first = core.Summit(starts, starts[:, 0], starts)
+        ends = jax.lax.fori_loop(jnp.where(site < 0, 2, 0), 3, climb_stage, first)
         return [core.Summit(*end) for end in zip(*ends, strict=True)]
 
     return _each(density, from_start, rows, vectorized)
@@ -189,12 +225,15 @@ def bridge(
 
 def log_joint(
     density: Density, args: Sequence[Any], rows: tuple, *, batch_size: int
-) -> tuple[Any, dict[str, Any]]:
-    """The log of prior times likelihood at rows of points, and `Inspection.clamped`."""
-    log_joint_fn = density.log_joint(args)
+) -> tuple[Any, dict[str, Any], Any]:
+    """At rows of points, the log of prior times likelihood, `Inspection.clamped`, and the prior."""
+    early_fn, late_fn = density.graph.stages(JOINT, [0])
+    shared = early_fn(jnp.zeros(density.dim), *args)
 
     def at_point(point: Any) -> Any:
-        return log_joint_fn(point), density.graph.function("clamped")(point, *args)[0]
+        log_prior, log_likelihood = late_fn(*shared, point)
+        clamped = density.graph.function("clamped")(point, *args)[0]
+        return log_prior + log_likelihood, clamped, log_prior
 
     return jax.lax.map(batchable(density, at_point), rows[0], batch_size=batch_size)
 

@@ -172,8 +172,7 @@ class Engine:
         span = self._span(kernel)
 
         def lane_fn(whole: dict, own: dict, lane: Any) -> Any:
-            args = tuple(arg for _, arg in sorted((whole | own).items()))
-            return kernel.fn(cells.density, args, *lane, **dict(kernel.options))
+            return kernel.fn(cells.density, in_order(whole, own), *lane, **dict(kernel.options))
 
         def program(whole: dict, *split: Any) -> Any:
             if kernel.width > 1:
@@ -227,7 +226,7 @@ class Engine:
             stop = min(start + span, cells.size)
             rows: Any = slice(start, stop)
             if stop - start < span:
-                rows = np.minimum(np.arange(start, start + span), stop - 1)
+                rows = pad(np.arange(start, stop), span)
             with slots:
                 outputs = self.call(
                     program, whole, *jax.tree.unflatten(structure, [x[rows] for x in leaves])
@@ -250,6 +249,16 @@ class Engine:
     def _sharding(self, spec: PartitionSpec) -> Any:
         # A lone device is the default one, for as long as the engine is open.
         return NamedSharding(self._mesh, spec) if len(self.devices) > 1 else None
+
+
+def pad(rows: Any, length: int) -> Any:
+    """Rows, and as many copies of the last as make up the length."""
+    return rows if len(rows) == length else rows[np.minimum(np.arange(length), len(rows) - 1)]
+
+
+def in_order(whole: dict, own: dict) -> tuple:
+    """A density's arguments, from the two parts of `Cells.by_position`."""
+    return tuple(arg for _, arg in sorted((whole | own).items()))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 from jaxbf._engine import kernels
 from jaxbf._engine.batch import Block, LaneKernel, ThreadedBlock, VectorizedBlock
 from jaxbf._engine.kernels import SEGMENT
-from jaxbf._engine.mapping import Engine, Kernel
+from jaxbf._engine.mapping import Engine, Kernel, pad
 from jaxbf._model import Cells, Density
 from jaxbf._model.density import JOINT
 from jaxbf.core._bridge import NUM_FOLDS
@@ -166,7 +166,7 @@ class Programs:
         group = _fit(2**22 if self.engine.accelerated else 2**14, SEGMENT * largest, chunk // 8)
         options = (("columns", tuple(sorted(cells.varying))), ("batch_size", group))
         size = SEGMENT * max(group * largest, _footprint(cells.density))
-        rows = np.minimum(np.arange(start, start + chunk), stop - 1)
+        rows = pad(np.arange(start, stop), chunk)
         shared = replace(cells.take(rows), varying=frozenset(), size=len(segments))
         lanes = segments, log_mixture, np.full(len(segments), stop - start)
         return Kernel(kernels.weigh, options, self._width(size, 64)), shared, lanes
@@ -204,8 +204,12 @@ class Programs:
 
     def log_joint(self, cell: Cells, points: np.ndarray) -> np.ndarray:
         """One cell's log joint at (n, dim) points."""
-        block = ThreadedBlock(self.engine, cell, np.zeros(1, np.uint64), np.ones(1, bool), 1)
+        block = self.host_block(cell)
         return block.fetch(block.run(self.points(block), (points[None],))[0])[0]
+
+    def host_block(self, cell: Cells) -> Block:
+        """A block of one cell, whose arrays are on the host and may have any number of rows."""
+        return ThreadedBlock(self.engine, cell, np.zeros(1, np.uint64), np.ones(1, bool), 1)
 
     def spot_check(self, cell: Cells, points: np.ndarray) -> np.ndarray:
         """`log_joint` at a few (n, dim) points, compiled as soon as can be."""
@@ -221,6 +225,4 @@ class Programs:
 
 def bundle(rows: np.ndarray, size: int = BUNDLE) -> np.ndarray:
     """Group rows into lanes of ``size``, filling the last with copies of the last row."""
-    if missing := -len(rows) % size:
-        rows = np.concatenate([rows, np.repeat(rows[-1:], missing, axis=0)])
-    return rows.reshape(-1, size, *rows.shape[1:])
+    return pad(rows, math.ceil(len(rows) / size) * size).reshape(-1, size, *rows.shape[1:])

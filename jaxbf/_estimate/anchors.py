@@ -102,6 +102,10 @@ class Anchors:
         Whether to store draws, for other cells to reweight.
     has_diverged, was_apart
         What was wrong with draws that were discarded.
+    is_part
+        Whether the row is one mode of a cell, and not a cell.
+    findings, splits
+        By row: the `Findings` of the cells that were surveyed, and the `Split` of those in parts.
     """
 
     def __init__(self, job: Job, estimators: Mapping[str, Estimator] = ESTIMATORS) -> None:
@@ -111,7 +115,9 @@ class Anchors:
         self.values = np.zeros((len(COLUMNS), 0))
         self.num_draws, self.wanted, self.cost, self.wasted, self.max_draws = np.zeros((5, 0))
         self.keeps, self.given_up, self.is_flagged = np.zeros((3, 0), bool)
-        self.has_diverged, self.was_apart = np.zeros((2, 0), bool)
+        self.has_diverged, self.was_apart, self.is_part = np.zeros((3, 0), bool)
+        self.findings: dict[int, Any] = {}
+        self.splits: dict[int, Any] = {}
         self._reasons: dict[int, Problems] = {}
         self._segments: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
 
@@ -119,12 +125,17 @@ class Anchors:
         self, cells: Cells, side: int, estimator: str, given: GivenDraws | None, keep: bool
     ) -> np.ndarray:
         """Ask for these cells to be sampled. Returns their rows."""
-        job, rows = self.job, len(self.cost) + np.arange(cells.size)
-        self.requests.append(Request(cells, job.streams(cells, side), rows, estimator, given))
-        self.values = np.pad(self.values, ((0, 0), (0, cells.size)), constant_values=np.nan)
+        rows = self.add_rows(cells.size, estimator, keep)
+        self.requests.append(Request(cells, self.job.streams(cells, side), rows, estimator, given))
+        return rows
+
+    def add_rows(self, count: int, estimator: str, keep: bool) -> np.ndarray:
+        """Make room for so many more."""
+        job, rows = self.job, len(self.cost) + np.arange(count)
+        self.values = np.pad(self.values, ((0, 0), (0, count)), constant_values=np.nan)
         for name, column in list(vars(self).items()):
             if isinstance(column, np.ndarray) and column.ndim == 1:
-                setattr(self, name, np.pad(column, (0, cells.size)))
+                setattr(self, name, np.pad(column, (0, count)))
         self.max_draws[rows], self.keeps[rows] = (job.method or job.effort).max_draws, keep
         self.restart(rows, estimator)
         return rows
@@ -146,9 +157,13 @@ class Anchors:
         """Plan for about so many draws in all. Returns whether that is more than now for any."""
         is_more = self.can_grow[rows] & (goals > self.num_draws[rows])
         rows, goals = rows[is_more], goals[is_more]
+        is_split = np.isin(rows, list(self.splits))
+        parts = zip(rows[is_split], goals[is_split] / self.num_draws[rows[is_split]], strict=True)
+        has_parts = any([self.splits[row].want(ratio) for row, ratio in parts])  # noqa: C419
+        rows, goals = rows[~is_split], goals[~is_split]
         stage = policy.next_stage(self.num_draws[rows], goals)
         self.wanted[rows] = np.maximum(self.wanted[rows], stage)
-        return bool(len(rows))
+        return bool(len(rows)) or has_parts
 
     def want_variance(self, rows: np.ndarray, allowed: float) -> bool:
         """`want` the draws that bring each of these cells to a variance."""
@@ -159,8 +174,9 @@ class Anchors:
 
     def restart(self, rows: np.ndarray, estimator: str) -> None:
         """Discard any draws, and go on with this estimator."""
-        is_weighted, job = estimator == "importance", self.job
-        self.wanted[rows] = job.effort.pilot_draws if is_weighted else job.first_draws
+        self.wanted[rows] = policy.first_draws(estimator, self.job.effort) or self.job.first_draws
+        if estimator.endswith("path") and self.job.method is None:
+            self.max_draws[rows] = self.job.effort.max_path_draws
         self.num_draws[rows], self.wasted[rows], self.values[:, rows] = 0, self.cost[rows], np.nan
         self.column("route")[rows] = self.estimators[estimator].route
         for row in rows[self.keeps[rows]].tolist():
@@ -183,6 +199,8 @@ class Anchors:
 
     def kept(self, row: int) -> KeptDraws:
         """The stored draws of a cell, chain after chain."""
+        if row in self.splits:
+            return self.splits[row].kept()
         (batch, at), (segments, terms) = self._find(row), self._segments[row]
         draws, variance = np.stack(segments, axis=1), self.column("variance")[row]
         influence = np.zeros(draws.shape[:2])
@@ -203,10 +221,12 @@ class Anchors:
         """All that a cell's estimator reports, but for its estimate."""
         if row in self._reasons:
             return {}
+        if row in self.splits:
+            return self.splits[row].diagnostics()
         batch, at = self._find(row)
         own = jax.tree.map(lambda column: column[at], batch.summary)
         path = own.pop("path", None)
-        hidden = {"log_ml", "mcse", "cost", "squeeze"} | (
+        hidden = {"log_ml", "mcse", "squeeze"} | (
             {"relapse"} if not self.has_diverged[row] else set()
         )
         found = name_sites(
@@ -219,10 +239,25 @@ class Anchors:
     def problems(self, rows: np.ndarray) -> dict[int, Problems]:
         """Those of the flagged cells, by position among the rows."""
         return {
-            at: self._reasons.get(row) or judge(self.diagnostics(row), self.job.effort.min_ess)
+            at: self._problems_of(int(rows[at]))
             for at in np.flatnonzero(self.is_flagged[rows]).tolist()
-            for row in [int(rows[at])]
         }
+
+    def search_diagnostics(self, rows: Any, log_ml: Any, variance: Any) -> dict[str, np.ndarray]:
+        """What the surveys say of some rows' estimates, if any of them had one."""
+        if not np.isin(rows, list(self.findings)).any():
+            return {}
+        own = [self.findings.get(row) for row in rows]
+        floor = np.array([-np.inf if x is None else x.floor for x in own])
+        return {
+            "missed": np.fmax(floor - log_ml - policy.FLOOR_ERRORS * np.sqrt(variance), 0),
+            "unsettled": np.array([x is not None and x.survey.is_unsettled for x in own], int),
+        }
+
+    def _problems_of(self, row: int) -> Problems:
+        if row in self.splits and row not in self._reasons:
+            return self.splits[row].problems()
+        return self._reasons.get(row) or judge(self.diagnostics(row), self.job.effort.min_ess)
 
     def _find(self, row: int) -> tuple[Batch, int]:
         return next(

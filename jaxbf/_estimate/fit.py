@@ -1,23 +1,26 @@
 """Posterior draws that know their model."""
 
+import contextlib
 import math
 import os
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbf import core
 from jaxbf._checks import MAX_DIVERGENT, OUT_OF_TIME, judge, survives_tracing, validate, warn_of
-from jaxbf._engine import POINTS, SEGMENT, Block, OutOfTime, Programs, open_engine
+from jaxbf._engine import SEGMENT, Block, OutOfTime, Programs, open_engine
 from jaxbf._errors import ModelError
-from jaxbf._estimate import adoption
+from jaxbf._estimate import adoption, surveys
 from jaxbf._estimate.anchors import GivenDraws
-from jaxbf._estimators import monitor, policy, starts
+from jaxbf._estimate.proportions import describe_modes, draw_in_proportion
+from jaxbf._estimators import monitor, policy
 from jaxbf._estimators.chains import Chains, advance, prepare_sampling, take_smaller_steps, warm_up
 from jaxbf._estimators.funnels import Funnel, non_centre
 from jaxbf._estimators.job import Job, open_job
+from jaxbf._estimators.modes import doubts, starts
 from jaxbf._model import Cells, Model, Part, trace_models
 from jaxbf._settings import NUTS
 from jaxbf.results import Posterior
@@ -54,8 +57,9 @@ class Fit(Posterior):
 
     @property
     def is_vetted(self) -> bool:
-        """Internal: whether enough chains were started apart to have met any other modes."""
-        return self.seed is not None and len(self.positions) >= 4
+        """Internal: whether the draws follow a search that found one smooth mode."""
+        is_ordinary = not {"modes", "sampler"} & self.diagnostics.keys()
+        return self.seed is not None and is_ordinary and self.reliable
 
     @classmethod
     def from_draws(cls, model: Model, draws: Any) -> "Fit":
@@ -75,7 +79,7 @@ class Fit(Posterior):
         with open_job(sampler=None, seed=0, progress=False) as job:
             part = trace_for_sampling(job, model)
             positions, diverging, is_proven = adoption.adopt(job, part, draws)
-            result = _assemble(job, model, part, positions, diverging, None)
+            result = _assemble(job, model, part, _Draws(positions, diverging), None)
             result = replace(result, is_proven=is_proven)
         warn_of(result.problems)
         return result
@@ -149,6 +153,8 @@ def fit(
 ) -> Fit:
     """Sample a model's posterior by NUTS, over many chains from dispersed starts.
 
+    If it has several modes, the draws come from all of them, in proportion to their masses.
+
     Parameters
     ----------
     sampler
@@ -164,28 +170,44 @@ def fit(
         part = trace_for_sampling(job, model)
         while True:
             try:
-                positions, diverging, is_cut_short = _sample(job, part)
+                found = _sample(job, part)
                 break
             except Funnel as funnel:
                 part = trace_for_sampling(job, part.model.non_centring(funnel.sites))
-        result = _assemble(job, model, part, positions, diverging, job.seed)
-    if is_cut_short:
-        result = replace(result, problems=(OUT_OF_TIME[0].text, *result.problems))
+        result = _assemble(job, model, part, found, job.seed)
     warn_of(result.problems)
     return result
 
 
-def _sample(job: Job, part: Part) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Positions, divergences, and whether the time ran out before they were complete."""
+class _Draws(NamedTuple):
+    """(chain, draw, dim) positions and their divergences, with what else sampling has to say."""
+
+    positions: np.ndarray
+    diverging: np.ndarray
+    diagnostics: dict[str, Any] | None = None
+    problems: tuple[str, ...] = ()
+
+
+def _sample(job: Job, part: Part) -> _Draws:
     num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
     job.plan(job.num_chains * (job.effort.num_warmup + num_samples))
     # A stream that no estimator uses, so that draws added later are not these over again.
     block = job.lone_block(part.cells, 2**32)
     starts.prepare_search(job, block)
+    doubts.prepare_doubts(job, block)
     prepare_sampling(job, block)
     chains, is_found = starts.search(job, block)
     if not is_found.all():
         raise ModelError(f"{part.model.name}: {judge({'starts': 0})[0].text}")
+    modes = {}
+    with contextlib.suppress(OutOfTime), job.clock.enforced():
+        if findings := surveys.survey_for_fit(job, block, chains.climbs):
+            survey = findings.survey
+            if survey.num_heavy > 1 or (survey.landscape.density.is_rough and findings.has_mixture):
+                positions, *rest = draw_in_proportion(job, part.cells, findings, num_samples)
+                return _Draws(positions, np.zeros(positions.shape[:2], bool), *rest)
+            chains = block.put_each([findings.chains(job, 0)])
+            modes = describe_modes(job, part.cells, survey.modes.position, findings.log_share)
     for _ in range(policy.MAX_REPAIRS + 1):
         pieces: list[tuple[np.ndarray, np.ndarray]] = []
         try:
@@ -195,13 +217,13 @@ def _sample(job: Job, part: Part) -> tuple[np.ndarray, np.ndarray, bool]:
         except OutOfTime:
             if not pieces:
                 _draw_into(pieces, job, block, chains, _FEWEST_SAMPLES)
-            return *_join_draws(pieces), True
+            return _Draws(*_join_draws(pieces), modes, (OUT_OF_TIME[0].text,))
         positions, diverging = _join_draws(pieces)
         if diverging.mean() <= MAX_DIVERGENT or job.clock.is_late:
             break
         non_centre(part.cells.density)
         chains = take_smaller_steps(block, chains)
-    return positions, diverging, False
+    return _Draws(positions, diverging, modes)
 
 
 def _draw_into(pieces: list, job: Job, block: Block, chains: Chains, num_draws: int) -> Chains:
@@ -222,7 +244,7 @@ def _join_draws(pieces: list) -> tuple[np.ndarray, np.ndarray]:
 def _measure_clamping(job: Job, cell: Cells, draws: np.ndarray) -> dict[str, Any]:
     """The diagnostic ``clamped``, from a few of (..., dim) posterior draws."""
     flat, block = draws.reshape(-1, cell.density.dim), job.lone_block(cell, 0)
-    few = block.put_arrays(flat[np.arange(POINTS) * len(flat) // POINTS])
+    few = block.put_arrays(monitor.thinned(flat))
     return monitor.name_sites(cell.density, monitor.clamping(job, block, few))
 
 
@@ -248,10 +270,10 @@ def _assemble(
     job: Job,
     model: Model,
     part: Part,
-    positions: np.ndarray,
-    diverging: np.ndarray,
+    sampled: _Draws,
     seed: int | None,
 ) -> Fit:
+    positions, diverging, notes, problems = sampled
     density, shape = part.cells.density, positions.shape[:2]
     values = job.programs.evaluate(part.cells, positions.reshape(-1, density.dim), "values")
     order = [block.name for block in density.blocks]
@@ -273,7 +295,8 @@ def _assemble(
     diagnostics |= monitor.name_sites(density, found) | _measure_clamping(
         job, part.cells, positions
     )
-    problems = tuple(problem.text for problem in judge(diagnostics))
+    diagnostics |= notes or {}
+    problems += tuple(problem.text for problem in judge(diagnostics))
     for array in (positions, diverging, *jax.tree.leaves(draws)):
         array.flags.writeable = False
     return Fit(

@@ -9,14 +9,16 @@ import numpy as np
 
 from jaxbf._checks import MAX_DIVERGENT, OUT_OF_TIME, failures, judge
 from jaxbf._engine import SEGMENT, Block, Rehearsal
+from jaxbf._estimate import surveys
 from jaxbf._estimate.anchors import Anchors, Batch, GivenDraws
 from jaxbf._estimate.table import DIAGNOSTICS
-from jaxbf._estimators import ESTIMATORS, policy, starts
+from jaxbf._estimators import ESTIMATORS, policy
 from jaxbf._estimators.chains import take_smaller_steps, warm_up
 from jaxbf._estimators.contract import BRIDGED, Estimator, Step
 from jaxbf._estimators.folds import adopt_pilot
 from jaxbf._estimators.funnels import non_centre
 from jaxbf._estimators.job import Job
+from jaxbf._estimators.modes import doubts, starts
 from jaxbf._estimators.policy import Action
 from jaxbf._model import Cells
 
@@ -34,17 +36,21 @@ def run(job: Job, anchors: Anchors) -> None:
         if batch.block.active.any():
             _review(job, anchors, batch)
         anchors.batches[:] = [own for own in anchors.batches if own.block.active.any()]
+        _add_up_parts(job, anchors)
 
 
 def take_stock(job: Job, anchors: Anchors) -> None:
     """Estimate from the draws that there are, when the time has run out."""
     for batch in anchors.batches:
         # The error of chains needs two segments of each.
-        least = 1 if batch.estimator == "importance" else 2 * SEGMENT * job.num_chains
+        least = 1 if batch.estimator in policy.WEIGHTED_ESTIMATORS else 2 * SEGMENT * job.num_chains
         batch.block = batch.block.only(anchors.num_draws[batch.rows] >= least)
         if batch.block.active.any():
             _summarise(job, anchors, batch)
+    for split in anchors.splits.values():
+        split.combine()
     lacking = ~np.isfinite(anchors.column("variance")) & ~anchors.given_up
+    lacking[list(anchors.splits)] = ~np.isfinite(anchors.column("variance")[list(anchors.splits)])
     anchors.abandon(np.flatnonzero(lacking), OUT_OF_TIME)
 
 
@@ -52,6 +58,7 @@ def prepare(job: Job, cells: Cells, estimator: str | None) -> None:
     """On threads, start compiling the search, and perhaps an estimator's kernels."""
     block = job.lone_block(cells.take([0]), 0)
     starts.prepare_search(job, block)
+    doubts.prepare_doubts(job, block)
     if estimator is not None:
         ESTIMATORS[estimator].prepare(job, block)
 
@@ -67,7 +74,9 @@ def _rehearse(job: Job, batch: Batch) -> None:
         block = Rehearsal(
             block.engine, block.cells, block.streams.copy(), block.active, block.width
         )
-        chains = batch.chains or starts.search(job, block)[0]
+        if (chains := batch.chains) is None:
+            chains = starts.search(job, block)[0]
+            doubts.is_in_doubt(job, block, chains.climbs)
         state = batch.state or estimator.init(job, block, chains, batch.num_repairs).state
         block.merge(estimator.extend(job, block, state, np.zeros(block.cells.size)).state, state)
         estimator.result(job, block, state)
@@ -95,16 +104,20 @@ def _remaining(anchors: Anchors, batch: Batch) -> np.ndarray:
 
 
 def _initialise(job: Job, anchors: Anchors, batch: Batch) -> None:
-    estimator = anchors.estimators[batch.estimator]
-    if batch.given is not None and (step := _adopt(job, estimator, batch, batch.given)):
+    estimator, given, batch.given = anchors.estimators[batch.estimator], batch.given, None
+    if batch.chains is None and not (given and given.is_vetted):
+        batch.chains, is_found = starts.search(job, batch.block)
+        if given is None:
+            anchors.abandon(batch.rows[~is_found], judge({"starts": 0}))
+            batch.block = batch.block.only(is_found)
+        if batch.block.active.any():
+            surveys.look_further(job, anchors, batch, given and given.positions)
+    if not batch.block.active.any():
+        return
+    if given and (step := _adopt(job, estimator, batch, given)):
         batch.needs_warm_up, anchors.wanted[batch.rows] = True, 0
         _take_in(anchors, batch, batch.block, step)
-        return
-    if batch.chains is None:
-        batch.chains, is_found = starts.search(job, batch.block)
-        anchors.abandon(batch.rows[~is_found], judge({"starts": 0}))
-        batch.block = batch.block.only(is_found)
-    if batch.block.active.any():
+    else:
         step = estimator.init(job, batch.block, batch.chains, batch.num_repairs)
         batch.state = step.state
         _retry(job, anchors, batch, batch.block.active & step.unsuited, Action.FALL_BACK)
@@ -114,13 +127,8 @@ def _initialise(job: Job, anchors: Anchors, batch: Batch) -> None:
 
 def _adopt(job: Job, estimator: Estimator, batch: Batch, given: GivenDraws) -> Step | None:
     """Place a cell's chains by its fit, and if its draws can be used, return their state."""
-    block, (draws, divergent, is_proven, is_vetted), batch.given = batch.block, given, None
-    # Draws from elsewhere may all sit in one mode of several.
-    if job.method is None and not is_vetted:
-        batch.chains = starts.chains_elsewhere(job, block, draws)
-    if batch.chains is not None:
-        return None
-    batch.chains = starts.resume(job, block, draws)
+    block, (draws, divergent, is_proven, _) = batch.block, given
+    batch.chains = starts.chains_at(job, block, starts.last_draws(job, draws))
     if not is_proven or estimator.adopt is None:
         return None
     pilot = adopt_pilot(job, block, batch.chains, draws, divergent)
@@ -157,6 +165,7 @@ def _summarise(job: Job, anchors: Anchors, batch: Batch) -> dict[str, np.ndarray
         # Smaller steps hide a funnel better than they cure it, so the bar is then higher.
         is_watched = anchors.has_diverged[batch.rows] & (summary["divergent"] <= MAX_DIVERGENT)
         summary["relapse"] = summary["divergent"] * is_watched
+    summary |= anchors.search_diagnostics(batch.rows, summary["log_ml"], summary["mcse"] ** 2)
     columns = {name: summary[name] for name in ("log_ml", *DIAGNOSTICS) if name in summary}
     for name, values in (columns | {"variance": summary["mcse"] ** 2}).items():
         anchors.column(name)[batch.rows[active]] = values[active]
@@ -167,7 +176,22 @@ def _summarise(job: Job, anchors: Anchors, batch: Batch) -> dict[str, np.ndarray
 
 def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     failed, rows = _summarise(job, anchors, batch), batch.rows
-    history = policy.History(anchors.can_grow[rows], anchors.was_apart[rows], batch.num_repairs)
+    for split in anchors.splits.values():
+        split.prune()
+    is_part, was_apart = anchors.is_part[rows], anchors.was_apart[rows]
+    if batch.estimator == "bridge":
+        is_unsurveyed = batch.block.active & ~is_part & ~np.isin(rows, list(anchors.findings))
+        is_apart = policy.stay_apart(batch.summary, failed, was_apart)
+        surveys.look_again(job, anchors, batch, is_unsurveyed & is_apart, is_apart=True)
+    several = [row for row, own in anchors.findings.items() if len(own.log_share) > 1]
+    history = policy.History(
+        anchors.can_grow[rows],
+        was_apart,
+        is_part,
+        is_part | np.isin(rows, several),
+        batch.num_repairs,
+        batch.block.cells.density.dim,
+    )
     actions = policy.decide(batch.estimator, batch.summary, failed, history, job.method, job.effort)
     actions = np.where(batch.block.active & ~anchors.given_up[rows], actions, Action.ACCEPT)
     anchors.given_up[rows[actions == Action.GIVE_UP]] = True
@@ -179,7 +203,7 @@ def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     diverged = np.any([failed[code] for code in policy.DIVERGENCES & failed.keys()], axis=0)
     anchors.has_diverged[rows] |= is_repaired & diverged
     anchors.was_apart[rows] |= is_repaired & (batch.summary.get("rhat", 0) > policy.APART_RHAT)
-    for action in (Action.WARM_UP, Action.SMALLER_STEPS, Action.FALL_BACK):
+    for action in (Action.WARM_UP, Action.SMALLER_STEPS, Action.FALL_BACK, Action.FIT_PATH):
         _retry(job, anchors, batch, actions == action, action)
 
 
@@ -187,19 +211,37 @@ def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: A
     """Start some cells again from where their chains stand, in a block of their own."""
     if not mask.any():
         return
+    if batch.estimator == "mixture":
+        surveys.leave_mixture(job, anchors, batch, mask)
+        return
+    if batch.estimator == "importance" and batch.block.cells.density.dim <= policy.MAX_RETRIED_DIM:
+        surveys.look_again(job, anchors, batch, mask, is_apart=False)
+        if not (mask := mask & batch.block.active).any():
+            return
     non_centre(batch.block.cells.density)
     batch.chains = batch.state.chains
     new = _move(job, anchors, batch, mask, "chains")
     new.state, new.needs_warm_up, new.num_repairs = None, False, batch.num_repairs + 1
-    if action == Action.FALL_BACK:
-        new.estimator, new.num_repairs = policy.FALLBACKS[batch.estimator], 0
-        anchors.cost[new.rows] = 0
-        if new.estimator == "thermodynamic":
-            anchors.max_draws[new.rows] = job.effort.max_path_draws
+    if action >= Action.FALL_BACK:
+        is_fitted = action == Action.FIT_PATH
+        new.estimator = "reference path" if is_fitted else policy.FALLBACKS[batch.estimator]
+        new.num_repairs = anchors.cost[new.rows] = 0
     anchors.restart(new.rows, new.estimator)
     if action == Action.SMALLER_STEPS:
         new.chains = take_smaller_steps(new.block, new.chains)
     _rehearse(job, new)
+
+
+def _add_up_parts(job: Job, anchors: Anchors) -> None:
+    """Estimate the split cells whose parts are done. Where that fails, temper instead."""
+    for row, split in list(anchors.splits.items()):
+        if anchors.outstanding(split.rows).any() or not split.combine():
+            continue
+        is_lost = {problem.code for problem in split.problems()} & {"entangled", "missed", "rhat"}
+        if is_lost and job.method is None and job.effort.max_path_draws:
+            surveys.leave_split(job, anchors, row)
+        elif anchors.is_flagged[row]:
+            anchors.given_up[row] = True
 
 
 def _move(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, field: str) -> Batch:

@@ -14,6 +14,7 @@ from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.mixture import prepare_reweighting
 from jaxbf._estimate.plan import Task, divide_pool, plan_pass, share_budget
 from jaxbf._estimate.pool import Pool
+from jaxbf._estimate.proportions import list_modes
 from jaxbf._estimate.sides import Side
 from jaxbf._estimate.table import Entry, terms_of
 from jaxbf._estimators import policy
@@ -188,7 +189,10 @@ class _Solver:
         for task, pool in zip(tasks, pools, strict=True):
             self._enter(task, pool.entry(), is_final)
             if self.sides[task.side].table.size == 1:
-                self.sides[task.side].table.details = pool.anchors.diagnostics(pool.rows[0])
+                anchors, row = pool.anchors, pool.rows[0]
+                with self.job.clock.enforced(False):
+                    modes = list_modes(self.job, pool.part.cells, anchors, row)
+                self.sides[task.side].table.details = anchors.diagnostics(row) | modes
 
     def _pool(self, anchors: Anchors, task: Task) -> Pool:
         job, side = self.job, self.sides[task.side]

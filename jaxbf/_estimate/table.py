@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from jaxbf._checks import Problem, judge
-from jaxbf._estimators.contract import BRIDGED, GIVEN, REWEIGHTED, TEMPERED, WEIGHTED
+from jaxbf._estimators.contract import BRIDGED, GIVEN, REFERENCED, REWEIGHTED, TEMPERED, WEIGHTED
 from jaxbf.results._files import storable
 from jaxbf.results._sentence import NOT_ESTIMATED
 
@@ -23,6 +23,7 @@ DIAGNOSTICS = (
     "pareto_k",
 )
 COLUMNS = ("log_ml", "variance", "route", *DIAGNOSTICS)
+_FIXED_METHODS = "importance sampling", "thermodynamic integration (reference path)"
 _CONSTANTS = {"log_ml", "trapezoid", "stepping_stone"}
 
 Problems = tuple[Problem, ...]
@@ -71,7 +72,7 @@ class Table:
     ----------
     methods
         The names of the routes `GIVEN`, `REWEIGHTED`, `BRIDGED` and `TEMPERED`, which depend on
-        settings. `WEIGHTED` has none.
+        settings. Those of the others do not.
     is_improper
         Whether ``log_ml`` has an arbitrary constant.
     mass
@@ -216,9 +217,9 @@ def join_verdicts(
 def describe(tables: Sequence[Table]) -> dict[str, Any]:
     """The fields ``method``, ``factors``, ``priors`` and ``num_draws`` of a result."""
     routes = [
-        ((*table.methods, "importance sampling")[route], route)
+        ((*table.methods, *_FIXED_METHODS)[route], route)
         for table in terms_of(tables)
-        for route in (GIVEN, WEIGHTED, BRIDGED, TEMPERED, REWEIGHTED)
+        for route in (GIVEN, WEIGHTED, BRIDGED, REFERENCED, TEMPERED, REWEIGHTED)
         if route in table.values[COLUMNS.index("route")]
     ]
     names = dict.fromkeys(name for name, route in routes if name != "exact" and route != REWEIGHTED)

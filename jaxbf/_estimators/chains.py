@@ -31,14 +31,14 @@ class Chains(NamedTuple):
     ----------
     state
         With the chain as the leading axis.
-    modes
-        The `core.Summit` of each climb in the search for modes, until warm-up.
+    climbs
+        What the search for modes found, until warm-up.
     """
 
     state: core.Chain
     metric: core.Gaussian
     target_accept_prob: Array
-    modes: Any = None
+    climbs: Any = None
 
 
 def place_chains(points: core.Summit, *, target_accept_prob: float) -> Chains:
@@ -108,7 +108,7 @@ def warm_up(
 
     Also returns the last windows' (n, dim) draws, which are good enough to fit proposals to.
     """
-    given, chains = job.sampler.num_warmup, chains._replace(modes=None)
+    given, chains = job.sampler.num_warmup, chains._replace(climbs=None)
     if not (total := stretch * (job.effort.num_warmup if given is None else given)):
         return chains, []
     # Extensions and repairs, which hard posteriors get, are not cut short.

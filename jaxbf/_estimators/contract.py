@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-GIVEN, REWEIGHTED, BRIDGED, TEMPERED, WEIGHTED = range(5)
+GIVEN, REWEIGHTED, BRIDGED, TEMPERED, WEIGHTED, REFERENCED = range(6)
 """How a cell was estimated. Checkpoints hold these numbers."""
 
 
@@ -37,11 +37,12 @@ class Estimator(NamedTuple):
     prepare
         ``(job, block)``: start compiling the kernels, where a block allows it.
     init
-        ``(job, block, chains, num_repairs) -> Step``, from chains that are placed.
+        ``(job, block, chains, num_repairs) -> Step``, from chains that are placed, or from what
+        else the estimator starts with.
     extend
         ``(job, block, state, remaining) -> Step``: a few more draws, of so many still wanted.
     result
-        ``(job, block, state)``: ``log_ml``, ``mcse``, ``cost`` and diagnostics, over the cells.
+        ``(job, block, state)``: ``log_ml``, ``mcse`` and diagnostics, over the cells.
     adopt
         ``(job, block, pilot) -> Step``, in place of ``init``, if a fit's draws can be used.
     draw_density

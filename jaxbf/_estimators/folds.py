@@ -11,8 +11,8 @@ from jaxbf._estimators import policy
 from jaxbf._estimators.chains import Chains, Samples, advance, warm_up
 from jaxbf._estimators.funnels import join_samples, watch_for_funnel
 from jaxbf._estimators.job import Job
+from jaxbf._estimators.modes.starts import ends_of_stretches
 from jaxbf._estimators.monitor import Monitor, empty_monitor
-from jaxbf._estimators.starts import ends_of_stretches
 from jaxbf._model import Density
 from jaxbf.core._bridge import NUM_FOLDS, split_folds
 from jaxbf.core._namespace import Array, namespace
@@ -30,11 +30,7 @@ class Pilot(NamedTuple):
 def run_pilot(job: Job, block: Block, chains: Chains, use_nuts: bool, num_repairs: int) -> Pilot:
     """Warm up, for longer after each repair, and draw the first segments."""
     chains, recent = warm_up(job, block, chains, use_nuts, stretch=1 + num_repairs)
-    density = block.cells.density
-    monitor, segments = (
-        block.map(_open, block.put(0), density=density, num_chains=job.num_chains),
-        [],
-    )
+    monitor, segments = block.put_arrays(empty_monitor(block.cells.density, job.num_chains)), []
     for _ in range(job.pilot_segments):
         chains, monitor, draws, _ = draw_segment(job, block, chains, monitor, use_nuts)
         segments.append((draws.position, draws.gradient))
@@ -81,10 +77,6 @@ def cross_fit(block: Block, pilot: Pilot) -> tuple[core.Proposal, list[Array]]:
     """
     held_out, training = block.map(_deal, pilot.segments, pilot.recent)
     return block.map_rows(core.fit_proposal, *training), held_out
-
-
-def _open(_: Array, *, density: Density, num_chains: int) -> Monitor:
-    return empty_monitor(density, num_chains)
 
 
 def _observe(monitor: Monitor, draws: core.Draws, *, density: Density) -> tuple[Monitor, Array]:

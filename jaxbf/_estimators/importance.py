@@ -21,10 +21,11 @@ from jaxbf.core._namespace import Array, namespace, random_numbers
 class State(NamedTuple):
     """One cell's proposal and sums, and the chains that would take over."""
 
-    chains: Chains
+    chains: Any
     mixture: Any = None
     sums: Any = None
     monitor: Any = None
+    limits: Any = None
 
 
 def _prepare(job: Job, block: Block) -> None:
@@ -33,7 +34,7 @@ def _prepare(job: Job, block: Block) -> None:
 
 def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
     failure = Step(State(chains), unsuited=block.active)
-    part, mixture, modes = proposals.approximate(job, block, chains.modes)
+    part, mixture, modes = proposals.approximate(job, block, chains.climbs.ends)
     if not part.active.any():
         return failure
     part, trial = proposals.try_out(job, part, mixture)
@@ -45,14 +46,16 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
         _unseen_share, mixture, trial.log_ml, modes, noise, log_joint(job, part, points)
     )
     is_seen = part.active & (part.fetch(unseen) < policy.max_unseen_share(job.precision))
-    sums, monitor = part.map(_open, trial.log_ml, density=block.cells.density)
+    sums, monitor = part.map(open_sums, trial.log_ml, density=block.cells.density)
     return Step(State(chains, mixture, sums, monitor), unsuited=block.active & ~is_seen)
 
 
 def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
     density = block.cells.density
     draws = proposals.draw(job, block, state.mixture, count := policy.trial_size(density.dim))
-    sums, monitor, segments = block.map(_add, state.sums, state.monitor, draws, density=density)
+    sums, monitor, segments = block.map(
+        add_draws, state.sums, state.monitor, draws, density=density
+    )
     return Step(state._replace(sums=sums, monitor=monitor), count, [(segments, None)])
 
 
@@ -98,13 +101,15 @@ def _unseen_share(
     return xp.exp(xp.max(xp.where(is_unseen & xp.isfinite(log_shares), log_shares, -xp.inf)))
 
 
-def _open(log_ml: Array, *, density: Density) -> tuple[WeightSums, Monitor]:
+def open_sums(log_ml: Array, *, density: Density) -> tuple[WeightSums, Monitor]:
+    """The sums of no draws, relative to a rough estimate."""
     return WeightSums.empty(log_ml), empty_monitor(density, None)
 
 
-def _add(
+def add_draws(
     sums: WeightSums, monitor: Monitor, draws: WeightedDraws, *, density: Density
 ) -> tuple[WeightSums, Monitor, Array]:
+    """The sums with further draws, and those as (segment, draw, dim)."""
     xp, (log_weights, log_cover) = namespace(draws.points), draws.pairs
     # Zero density is a wall, which is left to chains as NaN is.
     sums = sums.add(xp.where(xp.isfinite(log_weights), log_weights, xp.nan), log_cover)

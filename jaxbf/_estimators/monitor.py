@@ -41,8 +41,10 @@ class Monitor(NamedTuple):
     def observe(self, draws: Array, density: Density) -> "Monitor":
         """With a further (chain, draw, dim) segment of posterior draws."""
         xp, flat = namespace(draws), draws.reshape(-1, density.dim)
-        thinned = flat[np.arange(POINTS) * len(flat) // POINTS]
-        witnesses, moments = choose(self.num_draws == 0, thinned, self.witnesses), self.moments
+        witnesses, moments = (
+            choose(self.num_draws == 0, thinned(flat), self.witnesses),
+            self.moments,
+        )
         if moments is not None:
             scores = core.bounded_scores(draws, witnesses.mean(axis=0), witnesses.std(axis=0))
             means = xp.stack([scores.mean(axis=1), (scores**2).mean(axis=1)], axis=1)
@@ -64,12 +66,17 @@ class Monitor(NamedTuple):
     def summary(self) -> dict[str, Array]:
         """Diagnostics. Those that end in ``_site`` are indices, which `name_sites` reads."""
         xp = namespace(self.cost)
-        found = {"num_draws": self.num_draws, "cost": self.cost}
+        found = {"num_draws": self.num_draws}
         if self.moments is not None:
             sizes = self.moments.sizes
             moments = self.moments.sums.transpose(2, 3, 0, 1) / xp.maximum(sizes, 1)
             found |= convergence(moments[0], moments[1], sizes)
         return found | rounding(self.num_beyond, self.num_draws)
+
+
+def thinned(draws: Array) -> Array:
+    """As many of (n, dim) draws as one call evaluates, evenly spaced."""
+    return draws[np.arange(POINTS) * len(draws) // POINTS]
 
 
 def empty_monitor(density: Density, num_chains: int | None) -> Monitor:

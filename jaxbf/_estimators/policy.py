@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbf._checks import INCURABLE, MIN_ESS
+from jaxbf._checks import INCURABLE, MIN_ARRIVALS, MIN_ESS
 from jaxbf._model import Density
+from jaxbf._model.density import JOINT
 from jaxbf._settings import NUTS, Bridge, Method, Thermodynamic
 from jaxbf.core._gaussian import MAX_DENSE_DIM
 
@@ -37,7 +38,7 @@ class Effort(NamedTuple):
     Attributes
     ----------
     num_starts
-        Optimiser runs in the search for modes. Small models get four times as many.
+        Climbs from the prior in the search for modes. See `num_climbs`.
     max_draws, max_path_draws
         The budgets of the default method: for the bridge, and for tempering if chains stay apart.
     """
@@ -45,7 +46,7 @@ class Effort(NamedTuple):
     num_chains: int = 8
     num_warmup: int = 150
     pilot_draws: int = PILOT_DRAWS
-    num_starts: int = 24
+    num_starts: int = 16
     min_ess: int = MIN_ESS
     max_draws: int = Bridge().max_draws
     max_path_draws: int = Thermodynamic().max_draws
@@ -57,7 +58,12 @@ def effort_for_simulations(dim: int, precision: float) -> Effort:
         return Effort()
     if dim > SMALL_DIM:
         return Effort(max_draws=40_000, max_path_draws=0)
-    return Effort(4, 80, 512, 8, 100, max_draws=40_000, max_path_draws=400_000)
+    return Effort(4, 80, 512, 6, 100, max_draws=40_000, max_path_draws=400_000)
+
+
+def first_draws(estimator: str, effort: Effort) -> int:
+    """The draws before weights are first judged, or 0 for chains. Uneven ones need more."""
+    return {"importance": effort.pilot_draws, "mixture": 4 * effort.pilot_draws}.get(estimator, 0)
 
 
 def next_stage(num_draws: np.ndarray, goal: np.ndarray) -> np.ndarray:
@@ -80,6 +86,40 @@ SEARCH_STEPS, POLISH_STEPS, POLISH_TOLERANCE = 260, 400, 1e-4
 """The evaluations in a climb, and in the few that go on to give Laplace's approximation."""
 
 
+MAX_DIRECTED_CLIMBS = 64
+"""Each site gets a climb towards the data, unless there are more sites than this."""
+MAX_SCANNED, SCAN_RANGE = 16, (1e-4, 1e4)
+"""Among many parameters, the coordinates that are scanned, and the first scan's distances."""
+VALLEY_DEPTH, NOISE_HEIGHT = 0.3, 0.5
+"""The dip in the log density that parts two modes, and the scatter that shows rounding errors."""
+NECK_GRADIENT = 10.0
+"""A climb that ends on so steep a slope, in a centred hierarchy, is in the funnel's neck."""
+NEGLIGIBLE_LOG_SHARE = 12.0
+"""A mode whose measured mass is so far below the total is left out."""
+
+
+def is_small(density: Density) -> bool:
+    """Whether thousands of evaluations cost next to nothing."""
+    return density.dim <= SMALL_DIM and density.graph.work(JOINT, [0])[0] < SMALL_WORK
+
+
+def num_climbs(density: Density, effort: Effort, sampler: NUTS) -> int:
+    """In the first look at a cell. Half of them go towards the data."""
+    directed = min(len(density.blocks) + 2, MAX_DIRECTED_CLIMBS)
+    half = max(effort.num_starts * (2 if is_small(density) else 1), directed + directed % 2)
+    return 2 * half * sampler.search_effort
+
+
+def first_look(density: Density) -> tuple[int, int]:
+    """The points on each side of the highest mode along a coordinate, and those from the prior."""
+    return (24, 1024) if is_small(density) else (14, 0)
+
+
+def valley_depth(dim: int) -> float:
+    """Among many parameters, climbs stop short of the top and ridges bend."""
+    return VALLEY_DEPTH if dim <= SMALL_DIM else 1 + dim / 8
+
+
 def search_tolerance(dim: int) -> float:
     """Among many parameters the last few units of height are dear, and tell no modes apart."""
     return 0.02 if dim <= SMALL_DIM else dim / 64
@@ -98,6 +138,96 @@ def negligible_height(dim: int) -> float:
 def negligible_mass(dim: int) -> float:
     """The same for a rough log mass, from a chain's height and spread."""
     return 12 + dim
+
+
+# --- The survey of a cell that may have several modes ---
+
+MAX_SURVEY_ROUNDS, SURVEY_STEPS, ADAPTING_STEPS = 10, 4000, 12
+"""Rounds, the evaluations in finishing a climb, and those in adapting to a scanned value."""
+SURVEY_TOLERANCE = 1e-7
+"""A climb that stopped early in a curved valley would pass for a mode."""
+SETTLED_SHARE, LUCKY_SHARE, UNSETTLED_SHARE = 0.005, 0.05, 0.1
+"""Shares of the mass: below the first, a round has found nothing new; if the second rests on single
+climbs, it goes on for longer; and if the last round brings the third, it has not settled."""
+SCAN_POINTS, MAX_SCAN_POINTS, MAX_UNRESOLVED = 128, 2**16, 0.01
+"""A scan's first points and its budget, and the share of the prior that it may leave too coarse."""
+LARGE_PEAK = 0.02
+"""Among very many peaks, the share from which one must be found, and not left to chance."""
+MIN_RUGGED_TURNS = 8
+"""Turns among a scan's first points, from which it is refined until it shows every peak."""
+RUGGED_PARENTS, SMOOTH_PARENTS, RUGGED_PEAKS, SMOOTH_PEAKS = 4, 48, 12, 3
+"""The modes that a round scans through, and the peaks of each line from which it climbs."""
+FEW_MODES, SHARED_MODES = 16, 4
+"""The leading modes that are crossed with others, and those that a cell's neighbours are given."""
+MAX_LABELS, MAX_MOVES, SYMMETRY_HEIGHT = 32, 256, 5.0
+"""The longest axis whose entries are swapped, the swaps and flips that are tried, and the most
+that one may change the height by and still count as a symmetry."""
+MAX_SPLIT = 24
+"""The modes that are bridged one by one. More are left to tempering."""
+SAME_MODE_GAP, MAX_MODE_OVERLAP = 0.5, 0.003
+"""Two sets of chains are in one mode if their quartiles agree to this share of the interquartile
+range. They are in two if a plane parts all but this share of their draws."""
+
+
+def screen_size(density: Density) -> int:
+    """The points of the prior that a round evaluates. Only they can find a plateau."""
+    return 2**15 if density.is_rough and is_small(density) else 2**12
+
+
+def new_modes_at_once(dim: int) -> int:
+    """The highest ends of a batch of climbs, which are finished and measured."""
+    return 32 if dim <= SMALL_DIM else 8
+
+
+def max_modes(dim: int, search_effort: int) -> int:
+    """The modes that are listed: enough for the 720 orders of six labels."""
+    return (800 if dim <= SMALL_DIM else 2 * MAX_SPLIT) * search_effort
+
+
+def hopeless_height(dim: int) -> float:
+    """How far below the highest a mode is too low to matter, however much wider it is."""
+    return 30 + 12 * dim
+
+
+def negligible_rough_mass(dim: int) -> float:
+    """The log share that a mode needs, by its normal approximation or else by its height."""
+    return 10 + dim / 2 if dim <= SMALL_DIM else negligible_height(dim)
+
+
+# --- Mixtures ---
+
+MAX_POPULATION_ROUNDS, POPULATION_PATIENCE = 20, 4
+"""Rounds of fitting, which end early if so many in a row bring no better weights."""
+PATCH_SHARE, RESTART_GAIN = 0.02, 0.3
+"""A new component's share of the draws, and the log mass of new modes at which fitting restarts."""
+MIN_MIXTURE_EFFICIENCY, MAX_UNEVEN_DRAWS = 0.02, 2**18
+"""Final weights that are worse are left to chains, as is a tail that so many draws do not end."""
+MIN_FLOOR_ESS, FLOOR_ERRORS = 100, 5.0
+"""Weights that miss mass are too low, so a trial gives a floor for any later estimate."""
+MAX_UNDEFINED, JOINED_OVERLAP = 0.01, 0.02
+"""The share of draws that may overflow, and the share that two modes have in common if joined."""
+RIDGE_STEPS, RIDGE_WEIGHT, MAX_RIDGE_COMPONENTS = 30, 4.0, 128
+"""The evaluations in a climb back on to a ridge, the weight there that calls for a component, and
+the components that one round may add."""
+MAX_RETRIED_DIM = 6
+"""With so few parameters, a mixture is quicker than chains where one normal proposal has failed."""
+METROPOLIS_THINNING = 8
+"""Proposals for each draw of a fit. At the least efficiency, about one of them is accepted."""
+
+
+def max_excess(is_rugged: bool) -> float:
+    """The mass that large weights may carry, for a mixture to need no more fitting."""
+    return 0.05 if is_rugged else 0.004
+
+
+def min_trial_efficiency(is_rugged: bool) -> float:
+    """Uneven weights suggest a tail not yet seen, unless many small peaks explain them."""
+    return 0.04 if is_rugged else MIN_EFFICIENCY
+
+
+def population_size(dim: int, num_components: int) -> int:
+    """The draws in a round of fitting."""
+    return min(4096 * math.ceil(dim / 12) + 32 * num_components, 2**15)
 
 
 # --- Warm-up ---
@@ -209,6 +339,12 @@ COLD_REJECTION = 0.7
 STEP_SIZE_QUANTILE = 0.35
 """Of the chains' step sizes on a rung: below the median, for the chains in narrower modes."""
 
+
+def max_path_length(is_reference: bool) -> float:
+    """On the long path from the prior, swaps move a state further than long trajectories do."""
+    return math.inf if is_reference else 32
+
+
 # --- Grids ---
 
 MIN_POOLED_CELLS, TYPICAL_ANCHORS, MAX_ANCHORS = 4, 8, 64
@@ -254,8 +390,13 @@ APART_RHAT, APART_DRAWS, SLOW_DRAWS = 1.2, 4 * PILOT_DRAWS, 16 * PILOT_DRAWS
 """Chains are in different modes, which only tempering weighs rightly, if they differ this much
 after two warm-ups or after the first number of draws, or still disagree after the second."""
 
-FALLBACKS = {"importance": "bridge", "HMC bridge": "bridge", "bridge": "thermodynamic"}
-"""The first two never flag a result: at any doubt they leave the last word to NUTS."""
+MIN_OVERLAP_RATE, MAX_PRIOR_PATH_DIM = 0.002, 64
+"""A bridge with fewer effective draws for each draw will not get there. A path takes over: from
+the prior, which has no narrow places to fit, unless there are many parameters."""
+
+WEIGHTED_ESTIMATORS = "importance", "mixture"
+FALLBACKS = {"importance": "bridge", "HMC bridge": "bridge", "bridge": "prior path"}
+"""Weights and fixed-length chains never flag their draws: at any doubt they leave them to NUTS."""
 
 
 class Action(enum.IntEnum):
@@ -267,14 +408,24 @@ class Action(enum.IntEnum):
     WARM_UP = enum.auto()
     SMALLER_STEPS = enum.auto()
     FALL_BACK = enum.auto()
+    FIT_PATH = enum.auto()
 
 
 class History(NamedTuple):
-    """Which cells have budget left, which had chains apart before, and their repairs so far."""
+    """Which cells have budget left, which had chains apart before, and their repairs so far.
+
+    Attributes
+    ----------
+    is_part, has_modes
+        Whether it is one mode of a cell, and whether it is that or is known to have several.
+    """
 
     can_grow: np.ndarray
     was_apart: np.ndarray
+    is_part: np.ndarray
+    has_modes: np.ndarray
     num_repairs: int
+    dim: int
 
 
 def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bool = False) -> str:
@@ -284,13 +435,33 @@ def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bo
     or the spike of a mixture, and one trajectory length does not suit such a place either.
     """
     if isinstance(method, Thermodynamic):
-        return "thermodynamic"
-    is_left_open = not has_fit and replace(sampler, chain_method=None) == NUTS()
+        return f"{method.path} path"
+    is_left_open = not has_fit and replace(sampler, chain_method=None, search_effort=1) == NUTS()
+    if method is None and density.is_rough and density.dim <= SMALL_DIM and not has_fit:
+        # It is surveyed, and goes on to a mixture, which runs the same programs.
+        return "importance"
     if not is_left_open or not density.is_plain or density.centred:
         return "bridge"
     if method is None and density.dim <= SMALL_DIM:
         return "importance"
     return "HMC bridge" if density.dim >= MIN_HMC_DIM else "bridge"
+
+
+def after_survey(method: Method, has_mixture: bool, num_heavy: int, is_crowded: bool) -> str:
+    """The mixture, or a bridge for each mode, or else nothing but better starts for the chains."""
+    if method is None and has_mixture:
+        return "mixture"
+    can_split = not isinstance(method, Thermodynamic) and not is_crowded
+    return "split" if can_split and 1 < num_heavy <= MAX_SPLIT else ""
+
+
+def stay_apart(
+    summary: Mapping[str, np.ndarray], failed: Mapping[str, np.ndarray], was_apart: np.ndarray
+) -> np.ndarray:
+    """Whether chains have disagreed for so long that they must be in different modes."""
+    num_draws, is_apart = summary["num_draws"], summary["rhat"] > APART_RHAT
+    is_lasting = was_apart | (num_draws >= APART_DRAWS)
+    return failed["rhat"] & (num_draws >= SLOW_DRAWS) | is_apart & is_lasting
 
 
 def with_smaller_steps(target_accept_prob: np.ndarray) -> np.ndarray:
@@ -301,10 +472,14 @@ def with_smaller_steps(target_accept_prob: np.ndarray) -> np.ndarray:
 def draws_to_cure(
     summary: Mapping[str, np.ndarray], failed: Mapping[str, np.ndarray], effort: Effort
 ) -> np.ndarray:
-    """Twice the draws, or fewer if all that they lack is a little effective sample size."""
-    is_only_ess = np.sum(list(failed.values()), axis=0) == failed["ess"]
-    factor = np.fmin(1.2 * effort.min_ess / np.maximum(summary["ess"], 1), 2)
-    return summary["num_draws"] * np.where(is_only_ess, factor, 2)
+    """Twice the draws, or fewer if all that they lack is a little of a count that grows."""
+    goals = {"ess": effort.min_ess, "arrivals": MIN_ARRIVALS}
+    factors = [
+        fails * np.fmin(1.2 * goals.get(code, np.inf) / np.maximum(summary[code], 1), 2)
+        for code, fails in failed.items()
+    ]
+    factor = np.max(factors, axis=0)
+    return summary["num_draws"] * np.where(factor > 1, factor, 2)
 
 
 def decide(
@@ -318,14 +493,24 @@ def decide(
     """An `Action` for each cell, from its diagnostics and from which of them fail their rule."""
 
     def any_of(*codes: str) -> np.ndarray:
-        return np.any([failed[code] for code in codes if code in failed], axis=0)
+        return np.any(
+            [np.zeros_like(history.can_grow), *(failed[c] for c in codes if c in failed)], axis=0
+        )
 
-    can_grow, was_apart, num_repairs = history
-    num_draws, is_sound = summary["num_draws"], ~any_of(*failed)
-    if estimator == "importance":
-        is_even = summary["weight_ess"] >= MIN_EFFICIENCY * num_draws
+    can_grow, was_apart, is_part, has_modes, num_repairs, dim = history
+    # No more draws settle a search.
+    num_draws, is_sound = summary["num_draws"], ~any_of(*failed.keys() - {"unsettled"})
+    if estimator in WEIGHTED_ESTIMATORS:
+        least = MIN_EFFICIENCY if estimator == "importance" else MIN_MIXTURE_EFFICIENCY
+        is_even = summary["weight_ess"] >= least * num_draws
         is_even &= summary["tail_index"] <= MAX_TAIL_INDEX
-        return np.where(is_sound & is_even & can_grow, Action.ACCEPT, Action.FALL_BACK)
+        may_end = (estimator == "mixture") & (num_draws < MAX_UNEVEN_DRAWS)
+        rules = [
+            (~is_sound | ~can_grow, Action.FALL_BACK),
+            (is_even, Action.ACCEPT),
+            (may_end, Action.DRAW_MORE),
+        ]
+        return _first_that_applies(rules, Action.FALL_BACK)
 
     if estimator == "Savage-Dickey":
         least = np.maximum(MIN_ORDINATE_ESS, MIN_ORDINATE_EFFICIENCY * num_draws)
@@ -335,9 +520,7 @@ def decide(
         return np.where(is_sound & is_even, Action.ACCEPT, Action.GIVE_UP)
 
     # Only the path from the prior brings chains together by running longer.
-    is_bridge = estimator != "thermodynamic"
-    is_fitted = is_bridge or (isinstance(method, Thermodynamic) and method.path == "reference")
-    is_apart = (summary["rhat"] > APART_RHAT) & is_fitted
+    is_apart = (summary["rhat"] > APART_RHAT) & (estimator != "prior path")
     # Slow chains in a funnel turn back before its neck, often without diverging.
     is_in_funnel = failed["ess"] & (summary.get("squeeze", 0) > STEEP_SQUEEZE)
     if estimator == "HMC bridge":
@@ -350,15 +533,18 @@ def decide(
         return _first_that_applies(rules, Action.FALL_BACK)
 
     is_long = num_draws >= APART_DRAWS
-    has_modes = failed["rhat"] & (num_draws >= SLOW_DRAWS) | is_apart & (was_apart | is_long)
+    is_free = method is None and estimator == "bridge"
+    can_temper = is_free and effort.max_path_draws > 0
+    is_lost = stay_apart(summary, failed, was_apart) | any_of("missed") & is_long
+    is_poor = is_long & (summary.get("overlap", np.inf) < MIN_OVERLAP_RATE * num_draws)
     rules = [
         (is_sound, Action.ACCEPT),
         (any_of(*INCURABLE), Action.GIVE_UP),
-        (
-            has_modes & (method is None and is_bridge),
-            Action.FALL_BACK if effort.max_path_draws else Action.GIVE_UP,
-        ),
-        (~can_grow, Action.GIVE_UP),
+        (is_lost & can_temper & ~is_part, Action.FALL_BACK),
+        (is_lost & is_free, Action.GIVE_UP),
+        (is_poor & can_temper & ~has_modes & (dim <= MAX_PRIOR_PATH_DIM), Action.FALL_BACK),
+        (is_poor & can_temper, Action.FIT_PATH),
+        (~can_grow | any_of("missed") & is_long, Action.GIVE_UP),
         (
             any_of(*DIVERGENCES),
             Action.SMALLER_STEPS if num_repairs < MAX_REPAIRS else Action.GIVE_UP,

@@ -13,8 +13,8 @@ from jaxbf import core
 from jaxbf._engine import POINTS, Block
 from jaxbf._estimators import policy
 from jaxbf._estimators.job import Job
+from jaxbf._estimators.modes.starts import climb, exactly, within_reach
 from jaxbf._estimators.monitor import log_joint
-from jaxbf._estimators.starts import climb, exactly, within_reach
 from jaxbf.core._copula import fit_copula, normal_proposal, profile_lines, resample, skew_marginals
 from jaxbf.core._importance import patch_sites
 from jaxbf.core._namespace import Array, namespace, random_numbers
@@ -94,7 +94,7 @@ def approximate(job: Job, block: Block, modes: core.Summit) -> tuple[Block, Mixt
     return block.only(block.fetch(is_concave)), mixture, modes
 
 
-def _choose_climbs(modes: core.Summit) -> tuple[Array, tuple[Array, Array]]:
+def _choose_climbs(modes: core.Summit) -> tuple[Array, Any]:
     xp, heights = namespace(modes.position), modes.log_density
     is_near = within_reach(heights, modes.position.shape[1])
     ranked = xp.argsort(xp.where(is_near, heights, xp.inf))

@@ -81,7 +81,7 @@ def _log_terms(job: Job, block: Block, null: Null, proposals: core.Proposal, fol
     log_weights, *points = block.map_rows(_slide, proposals, folds, tested, at)
     slid, own = block.map(_flatten, *points)
     at_null = replace(block, cells=null.cell).run(job.programs.points(block), (slid,))
-    return block.map(_divide, log_weights, *at_null, log_joint(job, block, own))
+    return block.map(_divide, log_weights, *at_null[:2], log_joint(job, block, own))
 
 
 def _slide(proposal: core.Proposal, draws: Array, tested: Array, at: Array) -> tuple[Array, ...]:

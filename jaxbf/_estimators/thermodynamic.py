@@ -1,5 +1,6 @@
 """Thermodynamic integration: choose a base, tune a ladder of temperatures, and sweep it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jaxbf import core
 from jaxbf._engine import SEGMENT, Block
 from jaxbf._estimators import policy
 from jaxbf._estimators.chains import Chains, Samples, advance, prepare_sampling, tuning_of, warm_up
-from jaxbf._estimators.contract import TEMPERED, Estimator, Step
+from jaxbf._estimators.contract import REFERENCED, TEMPERED, Estimator, Step
 from jaxbf._estimators.funnels import join_samples, non_centre, watch_for_funnel
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.monitor import Monitor, clamping, empty_monitor
@@ -58,14 +59,19 @@ def settings_of(job: Job) -> Thermodynamic:
     return job.method if isinstance(job.method, Thermodynamic) else Thermodynamic(path="prior")
 
 
-def _prepare(job: Job, block: Block) -> None:
-    if settings_of(job).path == "reference":
+def along(is_reference: bool) -> Estimator:
+    """The path from a fitted reference, or from the prior."""
+    fns = (functools.partial(fn, is_reference=is_reference) for fn in (_prepare, _init, _extend))
+    return Estimator(REFERENCED if is_reference else TEMPERED, *fns, _result)
+
+
+def _prepare(job: Job, block: Block, is_reference: bool) -> None:
+    if is_reference:
         prepare_sampling(job, block)
 
 
-def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
+def _init(job: Job, block: Block, chains: Chains, num_repairs: int, is_reference: bool) -> Step:
     density, settings, base = block.cells.density, settings_of(job), None
-    is_reference = settings.path == "reference"
     if is_reference or not density.has_prior:
         chains, pilot = warm_up(job, block, chains, stretch=1 + num_repairs)[0], []
         for _ in range(job.pilot_segments // 2 * (policy.REPAIRED_PILOT if num_repairs else 1)):
@@ -78,15 +84,17 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
         non_centre(density)
     count = settings.num_rungs or (policy.MIN_RUNGS if is_reference else policy.FIRST_PRIOR_RUNGS)
     options = {"count": count, "room": _room_for(job, count), "is_reference": is_reference}
-    ladders = _tune(
-        job, block, chains, base, block.map(_first_ladders, chains, base, **options), count
-    )
+    ladders = block.map(_first_ladders, chains._replace(climbs=None), base, **options)
+    ladders = _tune(job, block, chains, base, ladders, count, is_reference)
     ladders, totals, monitor = block.map(_open, ladders, density=density)
     return Step(State(chains, base, ladders, totals, monitor))
 
 
-def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
-    ladders, seen = _sweep(job, block, *state[:3], SEGMENT)
+def _extend(
+    job: Job, block: Block, state: State, remaining: np.ndarray, is_reference: bool
+) -> Step:
+    longest = policy.max_path_length(is_reference)
+    ladders, seen = _sweep(job, block, *state[:3], SEGMENT, max_length=longest)
     totals, monitor, draws = block.map(
         _add, state.totals, state.monitor, state.base, ladders, seen, density=block.cells.density
     )
@@ -97,9 +105,6 @@ def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step
 def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
     summary = block.fetch(block.map(_summarise, state.totals, state.monitor, state.ladders))
     return summary | clamping(job, block, state.monitor.witnesses)
-
-
-ESTIMATOR = Estimator(TEMPERED, _prepare, _init, _extend, _result)
 
 
 def _room_for(job: Job, num_rungs: int) -> int:
@@ -125,14 +130,20 @@ def _sweep(
 
 
 def _tune(
-    job: Job, block: Block, chains: Chains, base: Any, ladders: core.Ladder, num_rungs: int
+    job: Job,
+    block: Block,
+    chains: Chains,
+    base: Any,
+    ladders: core.Ladder,
+    num_rungs: int,
+    is_reference: bool,
 ) -> core.Ladder:
     """Adapt scales, step sizes and rungs in rounds, until the ladder stops moving."""
     settings, moving, room = settings_of(job), block, _room_for(job, num_rungs)
-    is_reference, sizes = settings.path == "reference", np.full(block.cells.size, num_rungs)
+    longest, sizes = policy.max_path_length(is_reference), np.full(block.cells.size, num_rungs)
     least = policy.MIN_REFERENCE_ROUNDS if is_reference else policy.MIN_PRIOR_ROUNDS
     for number in range(policy.MAX_LADDER_ROUNDS):
-        count, tuning = min(16 << number // 2, SEGMENT), {"max_length": 8 * 2**number}
+        count, tuning = min(16 << number // 2, SEGMENT), {"max_length": min(8 * 2**number, longest)}
         new, seen = _sweep(job, moving, chains, base, ladders, count, adapt=True, **tuning)
         new, rejection, *signs = moving.map(_rescale, new, seen, moving.put(count))
         wanted, is_settled = moving.fetch(signs)
@@ -147,7 +158,9 @@ def _tune(
         ladders = moving.merge(new, ladders)
         if not (moving := moving.only(~is_settled | (number + 1 < least))).active.any():
             break
-    return _sweep(job, block, chains, base, ladders, SEGMENT // 2, adapt=True)[0]
+    return _sweep(job, block, chains, base, ladders, SEGMENT // 2, adapt=True, max_length=longest)[
+        0
+    ]
 
 
 def _fit_reference(pilot: Sequence[Samples]) -> core.Proposal:

@@ -106,16 +106,19 @@ class Density:
         return bool(self.primitives & {"while", *gradients.CALLBACKS})
 
     @functools.cached_property
-    def is_forward(self) -> bool:
-        """Whether gradients must be taken in forward mode. Raises if there are none."""
+    def _gradient_rule(self) -> Callable[..., Any]:
         if not (self.dim and self.primitives & gradients.AWKWARD):
-            return False
+            return gradients.as_it_is
+        if self.graph.has_callback(JOINT, after=[0]):
+            return gradients.by_differences
         shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self.graph.inputs]
-        return gradients.needs_forward_mode(lambda *x: sum(self.graph.function(*JOINT)(*x)), shapes)
+        return gradients.choose_rule(lambda *x: sum(self.graph.function(*JOINT)(*x)), shapes)
 
-    def require_gradient(self) -> None:
-        """Raise if JAX cannot differentiate the log joint."""
-        _ = self.is_forward
+    @functools.cached_property
+    def is_rough(self) -> bool:
+        """Whether gradients may not show the density: it can jump, or JAX has none for it."""
+        is_opaque = self._gradient_rule is gradients.by_differences
+        return is_opaque or self.graph.has_steps(["arguments"], after=[0])
 
     def log_joint(self, args: Sequence[Any]) -> Callable[[Any], Any]:
         """The log of prior times likelihood, as a function of the position."""
@@ -123,15 +126,31 @@ class Density:
 
     def function(self, args: Sequence[Any], *names: str) -> Callable[[Any], Any]:
         """The sum of some of the graph's results, as a function of the position."""
+        return self._combining(args, names, sum)
+
+    def without_priors(self, args: Sequence[Any]) -> Callable[..., Any]:
+        """The log joint as a function of the position, and of a mask of sites with a flat prior."""
+
+        def total_fn(terms: Sequence[Any], is_flat: Any) -> Any:
+            log_prior, log_likelihood, *own = terms
+            # Where discrete sites are summed out, the prior is not a sum over the others.
+            kept = 0 if self.sums_out else jnp.sum(jnp.where(is_flat, 0, jnp.stack(own)))
+            return log_likelihood + jnp.where(jnp.any(is_flat), kept, log_prior)
+
+        return self._combining(args, (*JOINT, "site_priors"), total_fn)
+
+    def _combining(
+        self, args: Sequence[Any], names: Sequence[str], combine_fn: Callable[..., Any]
+    ) -> Callable[..., Any]:
         # What depends on the data alone is computed here, outside the caller's loops.
         early_fn, late_fn = self.graph.stages(names, [0])
         shared = early_fn(jnp.zeros(self.dim), *args)
 
-        def total_fn(position: Any, *shared: Any) -> Any:
-            return sum(late_fn(*shared, position))
+        def total_fn(position: Any, shared: Any, *extra: Any) -> Any:
+            return combine_fn(late_fn(*shared, position), *extra)
 
-        own_fn = gradients.in_forward_mode(total_fn) if self.is_forward else total_fn
-        return lambda position: own_fn(position, *shared)
+        own_fn = self._gradient_rule(total_fn)
+        return lambda position, *extra: own_fn(position, shared, *extra)
 
     def coordinate_name(self, index: int) -> str:
         """The site that a coordinate of the flat vector belongs to."""

@@ -18,10 +18,25 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxbf._errors import ModelError
+from jaxbf._model.callbacks import has_callback, wrap_callbacks
 from jaxbf._model.widening import has_narrow, widen
 
 _DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 _LAPACK = ("cholesky", "triangular_solve", "custom_linear_solve", "lu", "qr", "eigh", "eig", "svd")
+_STEPS = (
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "floor",
+    "ceil",
+    "round",
+    "rem",
+    "argmax",
+    "argmin",
+    "lt_to",
+    "le_to",
+)
 _born_narrow: set[bytes] = set()
 
 
@@ -72,6 +87,17 @@ class Graph:
         outputs = jax.tree.leaves([self._outputs[name] for name in names])
         equations = self._partition(outputs, [self.inputs[at] for at in after])[1]
         return {equation.primitive.name for equation in _nested(equations)}
+
+    def has_callback(self, names: Iterable[str], after: Iterable[int]) -> bool:
+        """Whether a callback without a derivative lies between some inputs and some results."""
+        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        return has_callback(self._partition(outputs, [self.inputs[at] for at in after])[1])
+
+    def has_steps(self, names: Iterable[str], after: Iterable[int]) -> bool:
+        """Whether a comparison or a rounding lies between the given inputs and some results."""
+        outputs = jax.tree.leaves([self._outputs[name] for name in names if name in self._outputs])
+        equations = self._ancestry(outputs, {}, exact=True)[0]
+        return _has_steps(equations, {self.inputs[at] for at in after})
 
     def marks(self, names: Iterable[str]) -> set[str]:
         """The names that ``checkpoint_name`` gave to the values which some results depend on."""
@@ -178,6 +204,8 @@ def trace_graph(
             )
     if has_narrow(closed.jaxpr.eqns):
         closed = widen(closed)
+    if has_callback(closed.jaxpr.eqns):
+        closed = wrap_callbacks(closed)
     return Graph(closed, shapes), [np.array(constant) for constant in closed.consts]
 
 
@@ -208,6 +236,26 @@ def _nested(equations: Iterable[Any]) -> Iterator[Any]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from _nested(inner.eqns)
+
+
+def _has_steps(equations: Sequence[Any], moving: set) -> bool:
+    for equation in equations:
+        moves = [isinstance(atom, core.Var) and atom in moving for atom in equation.invars]
+        if not any(moves):
+            continue
+        name = equation.primitive.name
+        if name in _STEPS or (
+            name == "convert_element_type"
+            and equation.invars[0].aval.dtype.kind == "f"
+            and equation.outvars[0].aval.dtype.kind == "i"
+        ):
+            return True
+        # A function with a derivative of its own is smooth, whatever it compares inside.
+        for inner in core.jaxprs_in_params(equation.params) if name in ("jit", "scan") else ():
+            if _has_steps(inner.eqns, set(itertools.compress(inner.invars, moves))):
+                return True
+        moving.update(equation.outvars)
+    return False
 
 
 def lapack_ndim(equations: Iterable[Any]) -> int:

@@ -192,6 +192,7 @@ def _evaluate(
 
     results = {
         "log_prior": log_prior,
+        "site_priors": log_priors[: len(latents)],
         "undefined": undefined,
         "suspect": jnp.any(jnp.array(suspects, bool)),
         "clamped": {
@@ -214,6 +215,9 @@ def _evaluate(
     for site in latents:
         if site["name"] not in run.non_centred and (scale := sites.scale_of(site)) is not None:
             results[SCALE + site["name"]] = jnp.asarray(scale)
+    if not summed:
+        leaves = jax.tree.leaves([site["fn"] for site in (*latents, *observed)])
+        results["arguments"] = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
     observed = [site for site in observed if site["name"] not in run.declared]
     results |= {DATA + s["name"]: sites.data_of(s) for s in observed if not sites.is_factor(s)}
     return results, checks, [site["name"] for site in observed if sites.is_factor(site)]

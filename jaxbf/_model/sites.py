@@ -293,6 +293,11 @@ def typical_range(site: Site, shape: tuple[int, ...]) -> tuple[Any, Any]:
         elif isinstance(fn, Restricted) and isinstance(fn.base_dist, LOCATION_SCALE):
             if fn.low is None or fn.high is None:
                 centre, spread = jnp.log(fn.base_dist.scale), 1.0
+        elif isinstance(fn, dist.LogNormal):
+            centre, spread = fn.loc, fn.scale
+        elif isinstance(fn, dist.LogUniform):
+            log_ratio = jnp.log(fn.high / fn.low)
+            centre, spread = -log_ratio / 2, 1.5 + log_ratio / 5
         elif support in (constraints.positive, constraints.nonnegative):
             centre, spread = jnp.log(fn.scale if isinstance(fn, dist.HalfCauchy) else fn.mean), 1.0
         centre, spread = jnp.broadcast_to(centre, shape), jnp.broadcast_to(spread, shape)

@@ -6,6 +6,7 @@ points that the checkpoint keeps.
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from jaxbf._estimate.sides import Side
 from jaxbf._estimators.job import Job
 from jaxbf._model import Part
 from jaxbf._model.inputs import flatten, is_number
+from jaxbf._settings import NUTS
 from jaxbf._sweep.grid import Grid
 from jaxbf.results._sensitivity import labels
 
 _NUM_PROBES = 3
+_SETTINGS = "choice of settings"
 
 
 class Inputs(NamedTuple):
@@ -58,7 +61,7 @@ def _describe(sides: Sequence[Side], inputs: Inputs, settings: Any) -> dict[str,
     arrays += [own for key, own in columns.items() if not (is_simulated or key in grid.values)]
     return {
         "grid": [list(grid.values), grid.is_table, _digest(values)],
-        "choice of settings": settings,
+        _SETTINGS: settings,
         "model": [
             [len(side.parts) for side in sides],
             [[list(block[:4]) for block in part.cells.density.blocks] for part in _parts(sides)],
@@ -92,8 +95,11 @@ def find_difference(
     job: Job, sides: Sequence[Side], inputs: Inputs, settings: Any, stored: dict[str, Any]
 ) -> str | None:
     """The words for what differs between this sweep and a stored identity, if anything does."""
+    exact, choice = dict(stored["exact"]), stored["exact"][_SETTINGS]
+    # A setting that the checkpoint lacks had its default.
+    exact[_SETTINGS] = choice | {"sampler": asdict(NUTS()) | choice["sampler"]}
     for what, own in _describe(sides, inputs, settings).items():
-        if own != stored["exact"][what]:
+        if own != exact[what]:
             return what
     for part, points, expected in zip(
         _parts(sides), stored["points"], stored["densities"], strict=True

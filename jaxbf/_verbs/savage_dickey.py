@@ -16,11 +16,11 @@ from jaxbf._checks import (
 )
 from jaxbf._engine import OutOfTime
 from jaxbf._errors import ModelError
-from jaxbf._estimate import loop
+from jaxbf._estimate import loop, surveys
 from jaxbf._estimate.adoption import unconstrain
 from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.fit import Fit
-from jaxbf._estimators import policy, starts
+from jaxbf._estimators import policy
 from jaxbf._estimators.funnels import Funnel
 from jaxbf._estimators.job import Job, open_job
 from jaxbf._estimators.savage_dickey import Null, against
@@ -97,9 +97,8 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         require_defined(job.programs, part, job.precision)
     try:
         with job.clock.enforced():
-            if not fit.is_vetted and starts.chains_elsewhere(
-                job, job.lone_block(full.cells, 0), draws
-            ):
+            block = job.lone_block(full.cells, 0)
+            if not fit.is_vetted and surveys.has_other_modes(job, block, draws):
                 return None
     except (Funnel, OutOfTime):
         return None

@@ -46,10 +46,15 @@ def climb(log_density_fn: LogDensityFn, start: Array, max_steps: Array, toleranc
         descent, memory = lbfgs.update(-trial.gradient, search.memory, position)
         # Where the density is not concave, the quasi-Newton direction can point downhill.
         direction = jnp.sign(jnp.dot(descent, trial.gradient)) * descent
+        direction /= jnp.where(search.count == 0, jnp.linalg.norm(direction) + 1e-30, 1)
         # Doubling the first trial after each success crosses flat, convex stretches quickly.
-        length = jnp.where(gain > 0.9 * promised, 2 * jnp.maximum(search.length, 0.5), 1.0)
+        is_straight = gain > 0.9 * promised
+        length = jnp.where(is_straight, 2 * jnp.maximum(search.length, 0.5), 1.0)
         is_open = (search.recent_gain > tolerance) | (search.count == 0)
-        recent_gain = is_open * (0.6 * search.recent_gain + jnp.minimum(gain, 10 * tolerance))
+        # However little such a stretch gains, its top is still to come.
+        decay = jnp.where(is_straight, 1, 0.6)
+        recent_gain = jnp.minimum(decay * search.recent_gain, 15 * tolerance)
+        recent_gain = is_open * (recent_gain + jnp.minimum(gain, 10 * tolerance))
         marks = jax.tree.map(
             lambda new, old: jnp.where(is_open[(..., *[None] * new.ndim)], new, old),
             trial,

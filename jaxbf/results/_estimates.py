@@ -9,6 +9,7 @@ import numpy as np
 from jaxbf.results._display import Report, exponential, with_error
 from jaxbf.results._files import storable
 from jaxbf.results._fingerprint import Fingerprint
+from jaxbf.results._modes import facts_on_modes, frame_of_modes
 from jaxbf.results._result import Result
 from jaxbf.results._sentence import name_all_priors, name_method, name_software
 
@@ -113,6 +114,11 @@ class MarginalLikelihood(Estimate):
     observations: Fingerprint
     priors_from_data: tuple[str, ...] | None = None
 
+    @property
+    def modes(self) -> "pd.DataFrame":
+        """Each mode found, with its ``share`` of the mass, and if there are several, its place."""
+        return frame_of_modes(self.diagnostics)
+
     def _subject(self) -> str:
         return f"The marginal likelihood of {self.name} was"
 
@@ -120,7 +126,8 @@ class MarginalLikelihood(Estimate):
         return {"model": self.name, "log_ml": self.log_ml}
 
     def _report(self) -> Report:
-        facts = [("log ML", with_error(self.log_ml, self.mcse)), *self._closing_facts()]
+        facts = [("log ML", with_error(self.log_ml, self.mcse))]
+        facts += [*facts_on_modes(self.diagnostics), *self._closing_facts()]
         return Report(f"Marginal likelihood of {self.name}", facts, self.problems)
 
 
@@ -182,6 +189,8 @@ class BayesFactor(Estimate):
             ("log BF", with_error(self.log_bf, self.mcse)),
             ("evidence", f"{self.label}, for {favoured}" if abs(self.log_bf) > 0 else self.label),
             *self._details(),
+            *facts_on_modes(self.diagnostics.get("numerator", {}), self.numerator),
+            *facts_on_modes(self.diagnostics.get("denominator", {}), self.denominator),
             *self._closing_facts(),
         ]
         return Report(

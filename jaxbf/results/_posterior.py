@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbf.results._display import Report
 from jaxbf.results._files import storable
+from jaxbf.results._modes import facts_on_modes, frame_of_modes
 from jaxbf.results._result import Result
 from jaxbf.results._sentence import name_all_priors, name_software
 
@@ -39,6 +40,11 @@ class Posterior(Result):
     diverging: np.ndarray
     statistics: dict[str, Any]
 
+    @property
+    def modes(self) -> "pd.DataFrame":
+        """Each mode found, with its ``share`` of the mass, and if there are several, its place."""
+        return frame_of_modes(self.diagnostics)
+
     def summary(self) -> "pd.DataFrame":
         """A row for each scalar: moments, quantiles, rank-normalised R-hat, ESS, divergences."""
         import pandas as pd
@@ -51,7 +57,8 @@ class Posterior(Result):
         how = f"was sampled elsewhere, in {draws}"
         if self.seed is not None:
             software = name_software(self.versions)
-            how = f"was sampled by NUTS, in {draws}, using {software}, seed {self.seed}"
+            sampler = self.diagnostics.get("sampler", "NUTS")
+            how = f"was sampled by {sampler}, in {draws}, using {software}, seed {self.seed}"
         doubt = ["The draws failed a diagnostic check."] * bool(self.problems)
         return " ".join(
             [f"The posterior of {self.name} {how}.", *name_all_priors(self.priors), *doubt]
@@ -93,6 +100,7 @@ class Posterior(Result):
             ("draws", f"{num_chains} chains of {num_draws:,}, {seed}"),
             ("quantities", f"{len(summary):,}{shown}"),
             ("divergences", f"{self.diverging.sum():,}"),
+            *facts_on_modes(self.diagnostics),
             ("verdict", "NOT RELIABLE" if self.problems else "reliable"),
         ]
         return Report(

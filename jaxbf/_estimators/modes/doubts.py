@@ -1,0 +1,102 @@
+"""A quick test of whether the climbs found one mode, and nothing suggests another."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbf._engine import POINTS, Block
+from jaxbf._estimators import policy
+from jaxbf._estimators.job import Job
+from jaxbf._estimators.modes.starts import Climbs, climb, exactly
+from jaxbf._estimators.monitor import log_joint
+from jaxbf._model import Density
+from jaxbf.core._namespace import Array, namespace, random_numbers
+
+_FRACTIONS = np.array([0.1, 0.4, 0.8])
+NUDGES = 1 + 1e-13 * np.array([1, 2, 3, 5])
+"""Factors that change a few hundred units in the last place of a position."""
+
+
+def prepare_doubts(job: Job, block: Block) -> None:
+    """Start compiling what `is_in_doubt` runs beside the optimiser."""
+    if (dim := block.cells.density.dim) <= policy.SMALL_DIM:
+        block.prepare(job.programs.points(block), (np.zeros((POINTS, dim)),))
+
+
+def is_in_doubt(job: Job, block: Block, climbs: Climbs) -> np.ndarray:
+    """A mask of the cells that need a survey.
+
+    They have a valley between the ends of two climbs, a second rise of the mass along an axis, a
+    point of the prior that is higher than any end, or rounding noise at the highest.
+    """
+    density = block.cells.density
+    if density.is_rough:
+        return block.active.copy()
+    options = {"density": density, "effort": job.sampler.search_effort}
+    points, distances = block.map(_test_points, block.keys(), climbs, **options)
+    if density.dim <= policy.SMALL_DIM:
+        heights = log_joint(job, block, points)
+    else:
+        # So few points are not worth another program.
+        heights = climb(job, block, block.map(exactly, points), 1)[1].log_density
+    signs = block.map(_signs, climbs, distances, heights, density=density)
+    return block.active & block.fetch(signs).any(axis=1)
+
+
+def scanned_coordinates(density: Density) -> np.ndarray:
+    """All of a few, or of many those of the smallest sites, which govern the others."""
+    if density.dim <= policy.SMALL_DIM:
+        return np.arange(density.dim)
+    blocks = sorted(density.blocks, key=lambda block: block.stop - block.start)
+    return np.concatenate([np.arange(b.start, b.stop) for b in blocks])[: policy.MAX_SCANNED]
+
+
+def is_noise(heights: Array, nudged: Array) -> Array:
+    """Whether (...,) heights are not repeated among the (..., nudge) ones at `NUDGES`."""
+    xp = namespace(heights, nudged)
+    # One jump may be a step, at whose edge a climb has stopped.
+    gaps = xp.abs(xp.diff(xp.concatenate([heights[..., None], nudged], axis=-1), axis=-1))
+    return xp.sum(gaps > policy.NOISE_HEIGHT + 1e-9 * xp.abs(heights[..., None]), axis=-1) > 1
+
+
+def _settled_heights(climbs: Climbs, density: Density) -> Array:
+    """The heights of the ends, without those in a funnel's neck, where there is no top."""
+    xp, (_, heights, gradients) = namespace(climbs.centre), climbs.ends
+    if not density.centred:
+        return heights
+    return xp.where(xp.max(xp.abs(gradients), axis=1) < policy.NECK_GRADIENT, heights, -xp.inf)
+
+
+def _test_points(key: Array, climbs: Climbs, *, density: Density, effort: int) -> tuple[Any, Any]:
+    xp, ends, axes = namespace(key), climbs.ends.position, scanned_coordinates(density)
+    best = ends[xp.argmax(_settled_heights(climbs, density))]
+    between = ends[:, None] + _FRACTIONS[:, None] * (best - ends)[:, None]
+    num_steps, num_screened = policy.first_look(density)
+    near = xp.minimum(climbs.spread[axes], 1) * policy.SCAN_RANGE[0]
+    far = xp.maximum(climbs.spread[axes], 1) * policy.SCAN_RANGE[1]
+    distances = near[:, None] * (far / near)[:, None] ** np.linspace(0, 1, num_steps)
+    offsets = distances[..., None] * (axes[:, None, None] == np.arange(density.dim))
+    noise, _ = random_numbers(key, num_screened * effort, density.dim)
+    screened = climbs.centre + 1.2 * climbs.spread * noise
+    groups = best * NUDGES[:, None], between, best + offsets, best - offsets, screened
+    return xp.vstack([x.reshape(-1, density.dim) for x in groups]), distances
+
+
+def _signs(climbs: Climbs, distances: Array, heights: Array, *, density: Density) -> Array:
+    xp, ends = namespace(heights), _settled_heights(climbs, density)
+    top, heights = xp.max(ends), xp.where(heights < xp.inf, heights, -xp.inf)
+    sizes = np.cumsum([len(NUDGES), len(ends) * len(_FRACTIONS), 2 * distances.size])
+    nudged, between, lines, screened = xp.split(heights, sizes.tolist())
+    depths = ends - xp.min(between.reshape(len(ends), -1), axis=1)
+
+    masses = lines.reshape(2, *distances.shape) + xp.log(distances)
+    before = xp.maximum.accumulate(masses, axis=-1)
+    after = xp.maximum.accumulate(masses[..., ::-1], axis=-1)[..., ::-1]
+    rises = xp.minimum(before, after) - masses > policy.VALLEY_DEPTH
+    signs = [
+        xp.any(depths > policy.valley_depth(density.dim) + 1e-9 * xp.abs(ends)),
+        xp.any(rises & (after > before - policy.NEGLIGIBLE_LOG_SHARE)),
+        xp.any(screened > top + 1),
+        is_noise(top, nudged),
+    ]
+    return xp.stack(signs) & xp.isfinite(top)
