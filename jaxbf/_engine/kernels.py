@@ -18,8 +18,8 @@ SEGMENT = 64
 """Draws in one stretch of a chain: the unit of sampling, of storage and of error estimates."""
 
 MAX_RAW_CELLS = 32
-# The evaluations in each of the two stages of a climb under a flat prior.
-_FLAT_STEPS = 40
+# The evaluations in the two stages of a climb under a flat prior.
+_FLAT_STEPS = 24, 10
 
 
 class Starts(NamedTuple):
@@ -152,7 +152,7 @@ def climb(
             ends = core.climb(
                 lambda offset: height_fn(start + units * offset, is_flat),
                 jnp.zeros_like(start),
-                jnp.where(stage < 2, _FLAT_STEPS, max_steps),
+                jnp.array([*_FLAT_STEPS, max_steps])[stage],
                 jnp.stack(tolerances),
             )
             gradient = ends.gradient / jnp.where(units > 0, units, 1)

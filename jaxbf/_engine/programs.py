@@ -207,9 +207,12 @@ class Programs:
         block = self.host_block(cell)
         return block.fetch(block.run(self.points(block), (points[None],))[0])[0]
 
-    def host_block(self, cell: Cells) -> Block:
-        """A block of one cell, whose arrays are on the host and may have any number of rows."""
-        return ThreadedBlock(self.engine, cell, np.zeros(1, np.uint64), np.ones(1, bool), 1)
+    def host_block(self, cells: Cells) -> Block:
+        """A block without keys, whose arrays are on the host and may have any number of rows."""
+        size = cells.size
+        return ThreadedBlock(
+            self.engine, cells, np.zeros(size, np.uint64), np.ones(size, bool), size
+        )
 
     def spot_check(self, cell: Cells, points: np.ndarray) -> np.ndarray:
         """`log_joint` at a few (n, dim) points, compiled as soon as can be."""

@@ -76,7 +76,7 @@ def _rehearse(job: Job, batch: Batch) -> None:
         )
         if (chains := batch.chains) is None:
             chains = starts.search(job, block)[0]
-            doubts.is_in_doubt(job, block, chains.climbs)
+            doubts.find_doubts(job, block, chains.climbs)
         state = batch.state or estimator.init(job, block, chains, batch.num_repairs).state
         block.merge(estimator.extend(job, block, state, np.zeros(block.cells.size)).state, state)
         estimator.result(job, block, state)
@@ -178,21 +178,17 @@ def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     failed, rows = _summarise(job, anchors, batch), batch.rows
     for split in anchors.splits.values():
         split.prune()
-    is_part, was_apart = anchors.is_part[rows], anchors.was_apart[rows]
-    if batch.estimator == "bridge":
-        is_unsurveyed = batch.block.active & ~is_part & ~np.isin(rows, list(anchors.findings))
-        is_apart = policy.stay_apart(batch.summary, failed, was_apart)
-        surveys.look_again(job, anchors, batch, is_unsurveyed & is_apart, is_apart=True)
+    is_part, density = anchors.is_part[rows], batch.block.cells.density
     several = [row for row, own in anchors.findings.items() if len(own.log_share) > 1]
+    signs = anchors.can_grow[rows], anchors.was_apart[rows], is_part
     history = policy.History(
-        anchors.can_grow[rows],
-        was_apart,
-        is_part,
-        is_part | np.isin(rows, several),
-        batch.num_repairs,
-        batch.block.cells.density.dim,
+        *signs, is_part | np.isin(rows, several), batch.num_repairs, density.dim
     )
     actions = policy.decide(batch.estimator, batch.summary, failed, history, job.method, job.effort)
+    if batch.estimator == "bridge":
+        is_due = policy.needs_survey(batch.summary, failed, history, actions, job.method)
+        is_due &= batch.block.active & ~np.isin(rows, list(anchors.findings))
+        surveys.look_again(job, anchors, batch, is_due, must_move=False)
     actions = np.where(batch.block.active & ~anchors.given_up[rows], actions, Action.ACCEPT)
     anchors.given_up[rows[actions == Action.GIVE_UP]] = True
     if (is_short := actions == Action.DRAW_MORE).any():
@@ -215,7 +211,7 @@ def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: A
         surveys.leave_mixture(job, anchors, batch, mask)
         return
     if batch.estimator == "importance" and batch.block.cells.density.dim <= policy.MAX_RETRIED_DIM:
-        surveys.look_again(job, anchors, batch, mask, is_apart=False)
+        surveys.look_again(job, anchors, batch, mask, must_move=True)
         if not (mask := mask & batch.block.active).any():
             return
     non_centre(batch.block.cells.density)

@@ -75,23 +75,30 @@ class Mixture:
         influence = np.hstack([influence, np.diag(np.sqrt(np.maximum(rest, 0)))])
         self._owner = np.vstack([self._membership, np.eye(len(kept))])
 
-        log_densities = np.zeros((len(kept), *self._segments.shape[:2]))
-        if self._has_chains.any():
-            log_densities[self._has_chains] = job.programs.weigh_cells(
-                targets.take(self.cells[self._has_chains]),
-                self._segments,
-                log_densities[0],
-                raw=True,
-            )
-        self.has_walls = not np.isfinite(log_densities).all()
-        log_densities[~np.isfinite(log_densities)] = -np.inf
-        for at in np.flatnonzero(~self._has_chains):
-            log_densities[at] = self.anchors[at].draw_density.log_density(self._segments)
+        self._targets = targets.take(self.cells[self._has_chains])
+        log_densities = self._log_densities(self._segments)
+        self.has_walls = not np.isfinite(log_densities[self._has_chains]).all()
         log_mixture = core.mixture_log_density(log_densities, log_ml, self._num_draws)
         own = self._combine(core.sum_segments(log_densities - log_mixture))
         self._log_ml, self._influence, tension = core.reconcile_anchors(log_ml, influence, own)
         self._tension = np.array([value if judge({"tension": value}) else 0 for value in tension])
         self._log_mixture = core.mixture_log_density(log_densities, self._log_ml, self._num_draws)
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """The log density of the pooled draws at (n, dim) points, as if each anchor's were 1."""
+        log_densities = self._log_densities(bundle(points, SEGMENT))
+        weights = self._num_draws / self._num_draws.mean()
+        return core.mixture_log_density(log_densities, self._log_ml, weights).ravel()[: len(points)]
+
+    def _log_densities(self, segments: np.ndarray) -> np.ndarray:
+        """Each anchor's, at (segment, draw, dim) points."""
+        found = np.zeros((len(self.anchors), *segments.shape[:2]))
+        if self._has_chains.any():
+            own = self._job.programs.weigh_cells(self._targets, segments, found[0], raw=True)
+            found[self._has_chains] = np.where(np.isfinite(own), own, -np.inf)
+        for at in np.flatnonzero(~self._has_chains):
+            found[at] = self.anchors[at].draw_density.log_density(segments)
+        return found
 
     def _combine(self, weights: core.SegmentWeights) -> core.Reweighted:
         with np.errstate(invalid="ignore", divide="ignore"):

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from jaxbf._checks import OUT_OF_TIME, judge
 from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.interpolation import can_interpolate, interpolate
 from jaxbf._estimate.mixture import Mixture, PooledCells
 from jaxbf._estimate.plan import landmarks, ranks
+from jaxbf._estimate.surveys import follow_modes
 from jaxbf._estimate.table import COLUMNS, Entry, entry_of
 from jaxbf._estimators import policy
 from jaxbf._estimators.contract import REWEIGHTED
@@ -179,6 +181,7 @@ class Pool:
             self._uncovered[cells] = True
             return None
         pooled = self._mixture.reweight(self.part.cells.take(cells), cells)
+        pooled.covered[self._miss_a_mode(self._mixture, cells, pooled)] = False
         for name, values in _columns(pooled).items():
             if name != "route":
                 self.columns[name][cells] = values
@@ -188,6 +191,28 @@ class Pool:
         for index in np.flatnonzero(pooled.tension):
             self.problems[int(cells[index])] = judge({"tension": pooled.tension[index]})
         return pooled
+
+    def _miss_a_mode(self, mixture: Mixture, cells: np.ndarray, pooled: PooledCells) -> np.ndarray:
+        """The places of the cells that have mass where the pool has no draws.
+
+        No weight shows that, so each cell climbs from the modes of the nearest anchors.
+        """
+        known = {
+            cell: own
+            for cell in np.flatnonzero(self.sampled).tolist()
+            if (own := self.anchors.findings.get(self.rows[cell])) and len(own.log_share) > 1
+        }
+        places = np.flatnonzero(pooled.covered & ~self.sampled[cells])
+        if not (known and len(places)):
+            return places[:0]
+        nearest = cdist(self._places[cells[places]], self._places[list(known)]).argsort(axis=1)
+        targets = self.part.cells.take(cells[places])
+        ends, matters = follow_modes(self.job, targets, list(known.values()), nearest[:, :2])
+        log_weights = (ends.log_density - pooled.log_ml[places, None])[matters]
+        matters[matters] = log_weights - mixture.log_density(ends.position[matters]) > math.log(
+            policy.UNSEEN_WEIGHT
+        )
+        return places[matters.any(axis=1)]
 
     def _add(self, cells: np.ndarray) -> None:
         self.sampled[cells], self.rows[cells] = True, self._add_fn(self.part.cells.take(cells))

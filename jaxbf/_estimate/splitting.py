@@ -56,7 +56,8 @@ class Split:
         if not np.isfinite(self.log_share.max()):
             anchors.given_up[self.row] = anchors.is_flagged[self.row] = True
             return False
-        order = np.lexsort([-self.log_share, anchors.is_flagged[rows]])
+        # Of two parts in one mode, keeping the higher would bias the sum.
+        order = np.argsort(anchors.is_flagged[rows], kind="stable")
         draws = {at: _thinned(anchors.kept(rows[at]).draws) for at in order[self._counted[order]]}
         self.is_clear = True
         for first, second in itertools.combinations(draws, 2):

@@ -1,12 +1,13 @@
 """Survey the cells that may have several modes, and send each to an estimator that suits it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbf import core
 from jaxbf._engine import Block
 from jaxbf._estimate.anchors import Anchors, Batch
 from jaxbf._estimate.splitting import Split
@@ -15,10 +16,11 @@ from jaxbf._estimators.chains import Chains, place_chains
 from jaxbf._estimators.funnels import non_centre
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes import starts
-from jaxbf._estimators.modes.doubts import is_in_doubt
-from jaxbf._estimators.modes.landscape import Landscape
+from jaxbf._estimators.modes.doubts import Doubt, find_doubts
+from jaxbf._estimators.modes.landscape import Landscape, Modes
 from jaxbf._estimators.modes.population import Population, fit_population
 from jaxbf._estimators.modes.survey import Survey
+from jaxbf._model import Cells
 from jaxbf._model.cells import scramble
 
 # Trouble comes back as NaN, as it does from a compiled program.
@@ -63,27 +65,27 @@ class Findings:
 
 @_quiet
 def survey_block(
-    job: Job, block: Block, climbs: Any, is_wanted: np.ndarray, seeds: np.ndarray | None = None
+    job: Job, block: Block, climbs: Any, doubts: np.ndarray, seeds: np.ndarray | None = None
 ) -> dict[int, Survey]:
-    """Surveys of some cells and of any neighbours that share their modes, by place in the block.
+    """Surveys of the cells in doubt, and of neighbours that share their modes, by place.
 
     Each cell also climbs from the modes of the cells on either side, and from any (n, dim) seeds.
     """
     surveys: dict[int, Survey] = {}
-    if not is_wanted.any() and seeds is None:
+    if not doubts.any() and seeds is None:
         return surveys
     climbs, places = block.fetch(climbs), np.flatnonzero(block.active).tolist()
     for order, first in ((places, seeds), (places[::-1], None)):
         carried = first
         for at in order:
-            if at not in surveys and (is_wanted[at] or carried is not None):
+            if at not in surveys and (doubts[at] or carried is not None):
                 landscape = Landscape(job, block.cells.take([at]))
                 rng = np.random.default_rng(block.streams[at])
                 surveys[at] = Survey(landscape, jax.tree.map(lambda x, at=at: x[at], climbs), rng)
             if at in surveys:
                 if carried is not None:
                     surveys[at].visit(carried)
-                if is_wanted[at] or len(surveys[at].modes.height) > 1:
+                if doubts[at] == Doubt.MASS or len(surveys[at].modes.height) > 1:
                     surveys[at].search()
                 leading = surveys[at].modes.position[: policy.SHARED_MODES]
                 carried = first
@@ -92,7 +94,7 @@ def survey_block(
     return {
         at: survey
         for at, survey in surveys.items()
-        if len(survey.modes.height) > (0 if is_wanted[at] else 1)
+        if len(survey.modes.height) > (0 if doubts[at] == Doubt.MASS or survey.has_noise else 1)
     }
 
 
@@ -112,10 +114,10 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
         return _dispatch(job, anchors, batch, {0: anchors.findings[batch.rows[0]]})
     if given is not None:
         seeds = starts.last_draws(job, given)
-        surveys = survey_block(job, block, batch.chains.climbs, block.active, seeds)
+        surveys = survey_block(job, block, batch.chains.climbs, block.active * Doubt.MASS, seeds)
         surveys = {at: survey for at, survey in surveys.items() if not is_ordinary(survey)}
         return _dispatch(job, anchors, batch, _fitted(surveys))
-    if (is_wanted := is_in_doubt(job, block, batch.chains.climbs)).any():
+    if (doubts := find_doubts(job, block, batch.chains.climbs)).any():
         non_centre(density)
     earlier = [
         own.survey.modes.position[: policy.SHARED_MODES]
@@ -123,15 +125,15 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
         if own.survey.landscape.density is density and len(own.survey.modes.height) > 1
     ]
     seeds = np.vstack(earlier[-policy.SHARED_MODES :]) if earlier else None
-    surveys = survey_block(job, block, batch.chains.climbs, is_wanted, seeds)
+    surveys = survey_block(job, block, batch.chains.climbs, doubts, seeds)
     # One mode can still have a far shoulder, which a mixture covers better than chains do.
     can_weigh = job.method is None and density.dim <= policy.SMALL_DIM
     surveys = {at: survey for at, survey in surveys.items() if can_weigh or not is_ordinary(survey)}
     return _dispatch(job, anchors, batch, _fitted(surveys))
 
 
-def look_again(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, is_apart: bool) -> None:
-    """Survey cells whose chains disagree, or whose weights were poor, and move those it helps."""
+def look_again(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, must_move: bool) -> None:
+    """Survey cells whose estimator has failed, and move all, or those that this helps."""
     if not mask.any():
         return
     block = batch.block.only(mask)
@@ -143,10 +145,10 @@ def look_again(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, is_ap
     surveys: dict[int, Survey] = {}
     for at in np.flatnonzero(mask):
         lone = block.only(np.arange(len(mask)) == at)
-        surveys |= survey_block(job, lone, climbs, lone.active, positions[at])
+        surveys |= survey_block(job, lone, climbs, lone.active * Doubt.MASS, positions[at])
     findings = _fitted(surveys)
     anchors.findings |= {int(batch.rows[at]): own for at, own in findings.items()}
-    helped = {at: own for at, own in findings.items() if _route(job, own, "") or not is_apart}
+    helped = {at: own for at, own in findings.items() if _route(job, own, "") or must_move}
     _dispatch(job, anchors, batch, helped)
 
 
@@ -173,17 +175,43 @@ def leave_split(job: Job, anchors: Anchors, row: int) -> None:
 
 def survey_for_fit(job: Job, block: Block, climbs: Any) -> Findings | None:
     """For a block of one cell, what a survey finds, if that is more than one smooth mode."""
-    if (is_wanted := is_in_doubt(job, block, climbs)).any():
+    if (doubts := find_doubts(job, block, climbs)).any():
         non_centre(block.cells.density)
-    surveys = survey_block(job, block, climbs, is_wanted)
+    surveys = survey_block(job, block, climbs, doubts)
     return _fitted({at: own for at, own in surveys.items() if not is_ordinary(own)}).get(0)
 
 
 def has_other_modes(job: Job, block: Block, draws: np.ndarray) -> bool:
     """For a block of one cell, whether the posterior is more than one smooth mode."""
     climbs = starts.search(job, block)[0].climbs
-    surveys = survey_block(job, block, climbs, block.active, starts.last_draws(job, draws))
+    surveys = survey_block(
+        job, block, climbs, block.active * Doubt.MASS, starts.last_draws(job, draws)
+    )
     return not all(map(is_ordinary, surveys.values()))
+
+
+@_quiet
+def follow_modes(
+    job: Job, cells: Cells, findings: Sequence[Findings], choices: np.ndarray
+) -> tuple[core.Summit, np.ndarray]:
+    """Climb in each cell from the leading modes of (cell, n) choices among other cells' findings.
+
+    Returns the (cell, climb) ends, and a mask of those that may hold mass.
+    """
+    leading = [
+        own.survey.modes.take(np.arange(policy.SHARED_MODES) % len(own.log_share))
+        for own in findings
+    ]
+    modes = Modes(*map(np.stack, zip(*leading, strict=True))).take(choices)
+    points, widths = (x.reshape(cells.size, -1, x.shape[-1]) for x in (modes.position, modes.width))
+    block = job.programs.host_block(cells)
+    first = block.put_each(list(map(starts.exactly, points, widths)))
+    ends = block.fetch(
+        starts.climb(job, block, first, policy.SEARCH_STEPS, policy.POLISH_TOLERANCE)[1]
+    )
+    masses = ends.log_density + (modes.log_mass - modes.height).reshape(cells.size, -1)
+    margin = policy.negligible_rough_mass(cells.density.dim)
+    return ends, masses > masses.max(axis=1, keepdims=True) - margin
 
 
 def _fitted(surveys: Mapping[int, Survey]) -> dict[int, Findings]:

@@ -6,7 +6,7 @@ The limits past which a finished estimate is flagged stand beside their messages
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ class Effort(NamedTuple):
     num_chains: int = 8
     num_warmup: int = 150
     pilot_draws: int = PILOT_DRAWS
-    num_starts: int = 16
+    num_starts: int = 8
     min_ess: int = MIN_ESS
     max_draws: int = Bridge().max_draws
     max_path_draws: int = Thermodynamic().max_draws
@@ -58,7 +58,7 @@ def effort_for_simulations(dim: int, precision: float) -> Effort:
         return Effort()
     if dim > SMALL_DIM:
         return Effort(max_draws=40_000, max_path_draws=0)
-    return Effort(4, 80, 512, 6, 100, max_draws=40_000, max_path_draws=400_000)
+    return Effort(4, 80, 512, 4, 100, max_draws=40_000, max_path_draws=400_000)
 
 
 def first_draws(estimator: str, effort: Effort) -> int:
@@ -88,7 +88,7 @@ SEARCH_STEPS, POLISH_STEPS, POLISH_TOLERANCE = 260, 400, 1e-4
 
 MAX_DIRECTED_CLIMBS = 64
 """Each site gets a climb towards the data, unless there are more sites than this."""
-MAX_SCANNED, SCAN_RANGE = 16, (1e-4, 1e4)
+MAX_SCANNED, SCAN_RANGE = 12, (1e-4, 1e4)
 """Among many parameters, the coordinates that are scanned, and the first scan's distances."""
 VALLEY_DEPTH, NOISE_HEIGHT = 0.3, 0.5
 """The dip in the log density that parts two modes, and the scatter that shows rounding errors."""
@@ -103,16 +103,17 @@ def is_small(density: Density) -> bool:
     return density.dim <= SMALL_DIM and density.graph.work(JOINT, [0])[0] < SMALL_WORK
 
 
-def num_climbs(density: Density, effort: Effort, sampler: NUTS) -> int:
-    """In the first look at a cell. Half of them go towards the data."""
-    directed = min(len(density.blocks) + 2, MAX_DIRECTED_CLIMBS)
-    half = max(effort.num_starts * (2 if is_small(density) else 1), directed + directed % 2)
-    return 2 * half * sampler.search_effort
+def num_climbs(density: Density, effort: Effort, factor: int, num_chains: int) -> tuple[int, int]:
+    """Those towards the data and the plain ones, in a first look. They make a multiple of four."""
+    plain = factor * effort.num_starts * (3 if is_small(density) else 1)
+    directed = max(factor * min(len(density.blocks) + 1, MAX_DIRECTED_CLIMBS), plain)
+    total = 4 * math.ceil(max(plain + directed, num_chains + 2) / 4)
+    return directed, total - directed
 
 
 def first_look(density: Density) -> tuple[int, int]:
     """The points on each side of the highest mode along a coordinate, and those from the prior."""
-    return (24, 1024) if is_small(density) else (14, 0)
+    return (24, 1024) if is_small(density) else (10, 0)
 
 
 def valley_depth(dim: int) -> float:
@@ -151,6 +152,8 @@ SETTLED_SHARE, LUCKY_SHARE, UNSETTLED_SHARE = 0.005, 0.05, 0.1
 climbs, it goes on for longer; and if the last round brings the third, it has not settled."""
 SCAN_POINTS, MAX_SCAN_POINTS, MAX_UNRESOLVED = 128, 2**16, 0.01
 """A scan's first points and its budget, and the share of the prior that it may leave too coarse."""
+STEPPED_SHARE = 0.2
+"""Of those evaluations, where a climb may only be closing in on the edge of a step."""
 LARGE_PEAK = 0.02
 """Among very many peaks, the share from which one must be found, and not left to chance."""
 MIN_RUGGED_TURNS = 8
@@ -215,14 +218,21 @@ METROPOLIS_THINNING = 8
 """Proposals for each draw of a fit. At the least efficiency, about one of them is accepted."""
 
 
-def max_excess(is_rugged: bool) -> float:
-    """The mass that large weights may carry, for a mixture to need no more fitting."""
-    return 0.05 if is_rugged else 0.004
+def judge_mixture(
+    efficiencies: Sequence[float], excess: float, unseen: float, is_rugged: bool
+) -> tuple[bool, bool, bool]:
+    """Whether a trial leaves nothing to mend, whether the mixture will do, and whether to stop.
 
-
-def min_trial_efficiency(is_rugged: bool) -> float:
-    """Uneven weights suggest a tail not yet seen, unless many small peaks explain them."""
-    return 0.04 if is_rugged else MIN_EFFICIENCY
+    It is judged by the mass that large weights carry, and by the largest share that a probe found
+    uncovered. Uneven weights suggest a tail not yet seen, unless many small peaks explain them.
+    """
+    recent, earlier = efficiencies[-POPULATION_PATIENCE:], efficiencies[:-POPULATION_PATIENCE]
+    is_covered = unseen <= LARGE_PEAK * is_rugged
+    is_quiet = is_covered and excess < (0.15 if is_rugged else 0.004)
+    is_good = is_covered and max(recent[-2:]) >= (0.05 if is_rugged else MIN_EFFICIENCY)
+    is_level = max(recent) < 1.1 * max(earlier, default=0) and (is_good or max(recent) < 0.1)
+    is_hopeless = bool(earlier) and max(efficiencies) < LEAST_PROGRESS and not is_rugged
+    return is_quiet, is_good, is_level or is_hopeless
 
 
 def population_size(dim: int, num_components: int) -> int:
@@ -455,7 +465,23 @@ def after_survey(method: Method, has_mixture: bool, num_heavy: int, is_crowded: 
     return "split" if can_split and 1 < num_heavy <= MAX_SPLIT else ""
 
 
-def stay_apart(
+def needs_survey(
+    summary: Mapping[str, np.ndarray],
+    failed: Mapping[str, np.ndarray],
+    history: History,
+    actions: np.ndarray,
+    method: Method,
+) -> np.ndarray:
+    """Whether a bridge's chains seem to be in different modes, or a mixture is the last resort."""
+    is_curable = ~np.any([failed[code] for code in INCURABLE & failed.keys()], axis=0)
+    can_weigh = method is None and history.dim <= SMALL_DIM
+    is_lost = (actions == Action.GIVE_UP) & history.can_grow & can_weigh
+    return (
+        (_stay_apart(summary, failed, history.was_apart) | is_lost) & is_curable & ~history.is_part
+    )
+
+
+def _stay_apart(
     summary: Mapping[str, np.ndarray], failed: Mapping[str, np.ndarray], was_apart: np.ndarray
 ) -> np.ndarray:
     """Whether chains have disagreed for so long that they must be in different modes."""
@@ -535,7 +561,7 @@ def decide(
     is_long = num_draws >= APART_DRAWS
     is_free = method is None and estimator == "bridge"
     can_temper = is_free and effort.max_path_draws > 0
-    is_lost = stay_apart(summary, failed, was_apart) | any_of("missed") & is_long
+    is_lost = _stay_apart(summary, failed, was_apart) | any_of("missed") & is_long
     is_poor = is_long & (summary.get("overlap", np.inf) < MIN_OVERLAP_RATE * num_draws)
     rules = [
         (is_sound, Action.ACCEPT),

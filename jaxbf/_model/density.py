@@ -115,10 +115,14 @@ class Density:
         return gradients.choose_rule(lambda *x: sum(self.graph.function(*JOINT)(*x)), shapes)
 
     @functools.cached_property
+    def has_steps(self) -> bool:
+        """Whether the model compares or rounds a parameter, so that the density can jump."""
+        return self.graph.has_steps(["arguments"], after=[0])
+
+    @property
     def is_rough(self) -> bool:
         """Whether gradients may not show the density: it can jump, or JAX has none for it."""
-        is_opaque = self._gradient_rule is gradients.by_differences
-        return is_opaque or self.graph.has_steps(["arguments"], after=[0])
+        return self.has_steps or self._gradient_rule is gradients.by_differences
 
     def log_joint(self, args: Sequence[Any]) -> Callable[[Any], Any]:
         """The log of prior times likelihood, as a function of the position."""

@@ -23,5 +23,5 @@ def facts_on_modes(diagnostics: Mapping[str, Any], owner: str = "") -> list[tupl
     if "modes" not in diagnostics:
         return []
     shares, where = diagnostics["modes"]["share"], f" in {owner}" * bool(owner)
-    largest = f", of which the largest holds {shares[0]:.1%} of the mass"
+    largest = f", of which the largest holds {shares[0]:.0%} of the mass"
     return [("modes", f"{len(shares):,} found{where}{largest * bool(np.isfinite(shares[0]))}")]

@@ -1,10 +1,12 @@
 """A quick test of whether the climbs found one mode, and nothing suggests another."""
 
+import enum
 from typing import Any
 
 import numpy as np
 
-from jaxbf._engine import POINTS, Block
+from jaxbf import core
+from jaxbf._engine import POINTS, Block, Starts
 from jaxbf._estimators import policy
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes.starts import Climbs, climb, exactly
@@ -17,21 +19,46 @@ NUDGES = 1 + 1e-13 * np.array([1, 2, 3, 5])
 """Factors that change a few hundred units in the last place of a position."""
 
 
+class Doubt(enum.IntEnum):
+    """Why a cell needs a survey.
+
+    Attributes
+    ----------
+    ENDS
+        A valley lies between the ends of two climbs, which may only have stopped early, or the
+        highest end is rounding noise.
+    MASS
+        The mass rises a second time along a coordinate, a point of the prior is higher than any
+        end, or the gradient may not show the density.
+    """
+
+    NONE = 0
+    ENDS = 1
+    MASS = 2
+
+
 def prepare_doubts(job: Job, block: Block) -> None:
-    """Start compiling what `is_in_doubt` runs beside the optimiser."""
+    """Start compiling what `find_doubts` runs beside the optimiser."""
     if (dim := block.cells.density.dim) <= policy.SMALL_DIM:
         block.prepare(job.programs.points(block), (np.zeros((POINTS, dim)),))
 
 
-def is_in_doubt(job: Job, block: Block, climbs: Climbs) -> np.ndarray:
-    """A mask of the cells that need a survey.
-
-    They have a valley between the ends of two climbs, a second rise of the mass along an axis, a
-    point of the prior that is higher than any end, or rounding noise at the highest.
-    """
+def find_doubts(job: Job, block: Block, climbs: Climbs) -> np.ndarray:
+    """For each cell, its `Doubt`."""
     density = block.cells.density
     if density.is_rough:
-        return block.active.copy()
+        return block.active * Doubt.MASS
+    doubts, starts = _test(job, block, climbs)
+    if (part := block.only(doubts == Doubt.ENDS)).active.any():
+        _, ends = climb(job, part, starts, policy.POLISH_STEPS, policy.POLISH_TOLERANCE)
+        again, _ = _test(job, part, part.map(_with_ends, climbs, starts, ends))
+        doubts = np.where(part.active, again, doubts)
+    return doubts
+
+
+def _test(job: Job, block: Block, climbs: Climbs) -> tuple[np.ndarray, Starts]:
+    """Each cell's `Doubt`, and starts from which the climbs that raise one go on."""
+    density = block.cells.density
     options = {"density": density, "effort": job.sampler.search_effort}
     points, distances = block.map(_test_points, block.keys(), climbs, **options)
     if density.dim <= policy.SMALL_DIM:
@@ -39,16 +66,22 @@ def is_in_doubt(job: Job, block: Block, climbs: Climbs) -> np.ndarray:
     else:
         # So few points are not worth another program.
         heights = climb(job, block, block.map(exactly, points), 1)[1].log_density
-    signs = block.map(_signs, climbs, distances, heights, density=density)
-    return block.active & block.fetch(signs).any(axis=1)
+    doubt, starts = block.map(_signs, climbs, distances, heights, density=density)
+    return block.active * block.fetch(doubt), starts
+
+
+def _with_ends(climbs: Climbs, starts: Starts, ends: core.Summit) -> Climbs:
+    gradient = namespace(*ends).where(starts.scale > 0, ends.gradient, climbs.ends.gradient)
+    return climbs._replace(ends=ends._replace(gradient=gradient))
 
 
 def scanned_coordinates(density: Density) -> np.ndarray:
     """All of a few, or of many those of the smallest sites, which govern the others."""
     if density.dim <= policy.SMALL_DIM:
         return np.arange(density.dim)
-    blocks = sorted(density.blocks, key=lambda block: block.stop - block.start)
-    return np.concatenate([np.arange(b.start, b.stop) for b in blocks])[: policy.MAX_SCANNED]
+    spans = sorted((np.arange(block.start, block.stop) for block in density.blocks), key=len)
+    few = [span for span in spans if len(span) <= policy.MAX_SCANNED] or [spans[0][:1]]
+    return np.concatenate(few)[: policy.MAX_SCANNED]
 
 
 def is_noise(heights: Array, nudged: Array) -> Array:
@@ -82,7 +115,7 @@ def _test_points(key: Array, climbs: Climbs, *, density: Density, effort: int) -
     return xp.vstack([x.reshape(-1, density.dim) for x in groups]), distances
 
 
-def _signs(climbs: Climbs, distances: Array, heights: Array, *, density: Density) -> Array:
+def _signs(climbs: Climbs, distances: Array, heights: Array, *, density: Density) -> tuple:
     xp, ends = namespace(heights), _settled_heights(climbs, density)
     top, heights = xp.max(ends), xp.where(heights < xp.inf, heights, -xp.inf)
     sizes = np.cumsum([len(NUDGES), len(ends) * len(_FRACTIONS), 2 * distances.size])
@@ -93,10 +126,11 @@ def _signs(climbs: Climbs, distances: Array, heights: Array, *, density: Density
     before = xp.maximum.accumulate(masses, axis=-1)
     after = xp.maximum.accumulate(masses[..., ::-1], axis=-1)[..., ::-1]
     rises = xp.minimum(before, after) - masses > policy.VALLEY_DEPTH
-    signs = [
-        xp.any(depths > policy.valley_depth(density.dim) + 1e-9 * xp.abs(ends)),
-        xp.any(rises & (after > before - policy.NEGLIGIBLE_LOG_SHARE)),
-        xp.any(screened > top + 1),
-        is_noise(top, nudged),
-    ]
-    return xp.stack(signs) & xp.isfinite(top)
+    is_parted = depths > policy.valley_depth(density.dim) + 1e-9 * xp.abs(ends)
+    has_mass = xp.any(rises & (after > before - policy.NEGLIGIBLE_LOG_SHARE))
+    has_mass |= xp.any(screened > top + 1)
+    doubt = xp.where(
+        has_mass, Doubt.MASS.value, (xp.any(is_parted) | is_noise(top, nudged)).astype(int)
+    )
+    goes_on = is_parted | (xp.arange(len(ends)) == xp.argmax(ends))
+    return doubt * xp.isfinite(top), exactly(climbs.ends.position, goes_on[:, None])

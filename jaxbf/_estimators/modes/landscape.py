@@ -20,6 +20,7 @@ from jaxbf.core._namespace import Array
 
 # Unevenly spaced, so that they do not all land on the peaks of a periodic density.
 _FRACTIONS = np.array([0.03, 0.13, 0.31, 0.53, 0.71, 0.89, 0.98])
+_INNER = np.geomspace(1e-3, 1, 16)
 _WAY = np.geomspace(0.05, 1, 18)
 # The fall of a normal log density at two standard deviations.
 _DROP = 2.0
@@ -70,6 +71,8 @@ class Landscape:
     ----------
     limits : (2, dim)
         The box outside which the density is rounding noise, and is taken to be zero.
+    is_rugged
+        Whether a coordinate has so many peaks that a narrow one could hide among them.
     """
 
     def __init__(self, job: Job, cell: Cells) -> None:
@@ -77,6 +80,7 @@ class Landscape:
         self.cell, self.is_small = cell, self.dim <= policy.SMALL_DIM
         self.coordinates = scanned_coordinates(cell.density)
         self.limits = np.outer([-np.inf, np.inf], np.ones(self.dim))
+        self.is_rugged = False
         self._block = job.programs.host_block(cell)
 
     def heights(self, points: np.ndarray, of_prior: bool = False) -> np.ndarray:
@@ -95,7 +99,10 @@ class Landscape:
         """The ends of climbs, by default as long as those of the first look."""
         if not len(starts.noise):
             return core.Summit(starts.noise, starts.reach, starts.noise)
-        limits = max_steps or policy.SEARCH_STEPS, tolerance or policy.search_tolerance(self.dim)
+        max_steps = max_steps or policy.SEARCH_STEPS
+        if self.density.has_steps:
+            max_steps = math.ceil(max_steps * policy.STEPPED_SHARE)
+        limits = max_steps, tolerance or policy.search_tolerance(self.dim)
         _, ends = climb(self.job, self._block, self._block.put_arrays(starts), *limits)
         return jax.tree.map(lambda x: x[0], self._block.fetch(ends))
 
@@ -181,7 +188,14 @@ class Landscape:
             tried = self.heights(points[:, None, None] + found[..., None] * both)
             found *= np.exp(np.where(tried > heights[:, None, None] - _DROP, step, -step))
             step /= 2
-        return found
+        if not self.is_rugged:
+            return found
+        # Beside a low peak, the bisection can end beyond its neighbours.
+        inner = found[..., None] * _INNER
+        tried = self.heights(points[:, None, None, None] + inner[..., None] * both[..., None, :])
+        is_past = tried > np.minimum.accumulate(tried, axis=-1) + policy.VALLEY_DEPTH
+        first = np.maximum(is_past.argmax(axis=-1) - 1, 0)
+        return np.where(is_past.any(axis=-1), found * _INNER[first], found)
 
     def _principal_axes(self, points: np.ndarray, widths: np.ndarray) -> np.ndarray:
         """(n, axis, dim), each about a standard deviation long, from differences of gradients."""

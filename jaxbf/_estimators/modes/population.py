@@ -56,49 +56,41 @@ class _Trial(NamedTuple):
 
 def fit_population(survey: Survey) -> Population | None:
     """The best mixture that can be found, or ``None`` if weights cannot be trusted here."""
-    mixture, floor, history, num_quiet = _from_modes(survey), -np.inf, [0.0], 0
-    is_rugged = survey.is_rugged
-    for number in range(1, policy.MAX_POPULATION_ROUNDS + 1):
-        trial = _try_out(survey, mixture)
-        if not trial.ess > 0:
+    landscape, mixture = survey.landscape, _from_modes(survey)
+    floor, efficiencies, num_quiet, found = -np.inf, list[float](), 0, None
+    for _ in range(policy.MAX_POPULATION_ROUNDS):
+        if not (trial := _try_out(survey, mixture)).ess > 0:
             return None
-        probes, top = (
-            probe_axes(survey.landscape, mixture, trial.log_ml),
-            np.argsort(-trial.weights)[:4],
-        )
+        probes, top = probe_axes(landscape, mixture, trial.log_ml), np.argsort(-trial.weights)[:4]
         suspects, mode = np.vstack([trial.points[top], probes[0][:32]]), survey.modes.position[0]
-        if survey.landscape.fence_off_noise(suspects, mode):
+        if landscape.fence_off_noise(suspects, mode):
             continue
-        if survey.landscape.is_noise(suspects, mode).any():
+        if landscape.is_noise(suspects, mode).any():
             return None
         if trial.weights.max() > policy.SETTLED_SHARE and _finds_new_mode(survey, suspects[:4]):
-            mixture, num_quiet, history = _from_modes(survey), 0, [0.0]
+            mixture, efficiencies, num_quiet, found = _from_modes(survey), [], 0, None
             continue
         if trial.ess >= policy.MIN_FLOOR_ESS:
             floor = max(floor, trial.log_ml - policy.FLOOR_ERRORS * trial.mcse)
-        count, ridges = len(trial.weights), follow_ridges(survey.landscape, mixture, trial.log_ml)
-        is_open = np.append(probes[2], ridges[0]).max(initial=0) > policy.LARGE_PEAK * is_rugged
-        history.append(trial.ess / count)
+        count, ridges = len(trial.weights), follow_ridges(landscape, mixture, trial.log_ml)
+        efficiencies.append(trial.ess / count)
         excess = trial.weights[trial.weights > policy.MAX_WEIGHT / count].sum()
-        is_quiet = excess < policy.max_excess(is_rugged) and not is_open
-        num_quiet = num_quiet + 1 if is_quiet else 0
-        patience = policy.POPULATION_PATIENCE
-        is_stuck = max(history[-patience:]) < 1.1 * max(history[:-patience], default=0)
-        is_stuck |= number > patience and max(history) < policy.LEAST_PROGRESS and not is_rugged
-        is_last = number == policy.MAX_POPULATION_ROUNDS or survey.is_crowded
-        if num_quiet >= 2 or is_last or (is_stuck and (not is_open or history[-1] < 0.1)):
+        unseen = np.append(probes[2], ridges[0]).max(initial=0)
+        is_quiet, is_good, is_stuck = policy.judge_mixture(
+            efficiencies, excess, unseen, landscape.is_rugged
+        )
+        # What the last trial showed is mended too.
+        tried, mixture = mixture, _patch(_refit(mixture, trial, ridges), trial, *probes)
+        num_quiet, found = num_quiet + 1 if is_quiet else 0, (tried, trial, is_good)
+        if num_quiet >= 2 or is_stuck or survey.is_crowded:
             break
-        mixture = _patch(_refit(mixture, trial, ridges), trial, *probes)
-    else:
+    if found is None:
         return None
-    is_good = (
-        history[-1] >= policy.min_trial_efficiency(is_rugged)
-        and not is_open
-        and not survey.is_crowded
-    )
+    tried, trial, is_good = found
     draws = resample(trial.points, trial.weights, 1024)
-    log_share = _weigh_modes(survey.modes, trial) if is_good else survey.modes.log_share
-    return Population(mixture if is_good else None, floor, draws, log_share)
+    if not is_good or survey.is_crowded:
+        return Population(None, floor, draws, survey.modes.log_share)
+    return Population(mixture, floor, draws, _weigh_modes(survey.modes, tried, trial))
 
 
 def _from_modes(survey: Survey) -> NormalMixture:
@@ -199,14 +191,16 @@ def _patch(mixture: NormalMixture, trial: _Trial, *probes: np.ndarray) -> Normal
     return NormalMixture.of(*map(np.concatenate, zip(mixture[:4], new, strict=True)))
 
 
-def _weigh_modes(modes: Modes, trial: _Trial) -> np.ndarray:
+def _weigh_modes(modes: Modes, tried: NormalMixture, trial: _Trial) -> np.ndarray:
     """The log share of the mass that lies nearest to each mode, with joined modes as one."""
     log_share, dim = modes.log_share, modes.mean.shape[1]
     count = int(np.sum(log_share > -policy.negligible_rough_mass(dim)))
     heavy, rows = modes.take(slice(count)), trial.weights > 0
     own = NormalMixture.of(*[np.exp(heavy.log_share)] * 2, heavy.mean, heavy.root)
     parts = own.evaluate(trial.points[rows])[1]
-    shared = (parts.T * trial.weights[rows]) @ parts
+    # Chance gave some components more draws than their share.
+    weights = trial.weights * (trial.parts @ (tried.share / (trial.parts.mean(axis=0) + 1e-300)))
+    shared = (parts.T * weights[rows] / weights.sum()) @ parts
     mass = shared.sum(axis=1)
     # Ends of climbs on one ridge share most of their draws with their neighbours.
     is_joined = shared > policy.JOINED_OVERLAP * np.maximum.outer(mass, mass)

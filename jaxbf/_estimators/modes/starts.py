@@ -41,19 +41,23 @@ def exactly(points: Array, scale: Any = 1.0) -> Starts:
     return Starts(points, np.zeros(count), np.ones(points.shape) * scale, np.full(count, -1))
 
 
-def scatter(key: Array, widen: Array, *, shape: tuple[int, int], num_sites: int) -> Starts:
-    """Starts over the prior. Every other one first goes where the data point, for one site."""
-    order, (noise, reach) = np.arange(shape[0]), spread_noise(*random_numbers(key, *shape), widen)
-    # Pairs have the same reach, so that both kinds of climb get each.
-    site = np.where(order % 2, order // 2 % (num_sites + 1), -1)
-    return Starts(noise, reach[order // 2], np.ones(shape), site)
+def scatter(
+    key: Array, widen: Array, *, dim: int, num_sites: int, counts: tuple[int, int]
+) -> Starts:
+    """Starts over the prior: so many that first go where the data point, and so many plain."""
+    order, (noise, reach) = (
+        np.arange(sum(counts)),
+        spread_noise(*random_numbers(key, sum(counts), dim), widen),
+    )
+    site = np.where(order < counts[0], (num_sites + order) % (num_sites + 1), -1)
+    return Starts(noise, reach, np.ones((len(order), dim)), site)
 
 
 def search(job: Job, block: Block) -> tuple[Chains, np.ndarray]:
     """Placed chains, and a mask of the cells that have a point of finite density."""
     density, is_found = block.cells.density, np.zeros(block.cells.size, bool)
-    count = max(policy.num_climbs(density, job.effort, job.sampler), job.num_chains + 4)
-    options = {"shape": (count, density.dim), "num_sites": len(density.blocks)}
+    counts = policy.num_climbs(density, job.effort, job.sampler.search_effort, job.num_chains)
+    options = {"dim": density.dim, "num_sites": len(density.blocks), "counts": counts}
     settings = {"count": job.num_chains, "target_accept_prob": job.sampler.target_accept_prob}
     chains: Any = None
     for attempt in range(policy.MAX_SEARCHES):

@@ -18,10 +18,8 @@ class Survey:
 
     Attributes
     ----------
-    is_rugged
-        Whether a coordinate has so many peaks that a narrow one could hide among them.
     is_unsettled
-        Whether the search of such a density ended while it was still finding mass.
+        Whether the search of a rugged density ended while it was still finding mass.
     is_crowded
         Whether there are too many modes to list, or a ridge on which climbs end anywhere.
     """
@@ -30,7 +28,7 @@ class Survey:
         self.landscape, self.rng = landscape, rng
         self.centre, self.spread = climbs.centre, climbs.spread
         self.effort = landscape.job.sampler.search_effort
-        self.is_rugged = self.is_unsettled = self.is_crowded = False
+        self.is_unsettled = self.is_crowded = False
         none, rank = np.zeros((0, landscape.dim)), landscape.dim * landscape.is_small
         self.modes = Modes(none, none[:, 0], none, none, np.zeros((0, rank, rank)), none[:, 0])
         self._notes, self._noise_height = np.zeros(0, _NOTES), -np.inf
@@ -80,11 +78,13 @@ class Survey:
             num_quiet = num_quiet + 1 if share < policy.SETTLED_SHARE else 0
             # Good-Turing: mass that one climb alone has found suggests more that none has.
             is_lucky = self._share_of(self._notes["hits"] == 1) > policy.LUCKY_SHARE
-            if num_quiet >= (1 + self.is_rugged) * self.effort + 2 * is_lucky:
+            if num_quiet >= (1 + self.landscape.is_rugged) * self.effort + 2 * is_lucky:
                 break
         is_open = share > policy.UNSETTLED_SHARE
-        self.is_unsettled = self.is_rugged and (is_open or unresolved > policy.MAX_UNRESOLVED)
-        self.is_crowded |= is_open and not self.is_rugged
+        self.is_unsettled = self.landscape.is_rugged and (
+            is_open or unresolved > policy.MAX_UNRESOLVED
+        )
+        self.is_crowded |= is_open and not self.landscape.is_rugged
 
     def admit(self, ends: core.Summit, is_copy: bool = False) -> None:
         """Take in the ends of climbs. A copy is the mirror image of a mode that is known."""
@@ -117,7 +117,9 @@ class Survey:
         )
         order = np.argsort(-modes.log_mass, kind="stable")
         left_out = np.exp(modes.log_share[order[limit:]]).sum()
-        self.is_crowded |= bool(left_out > policy.LUCKY_SHARE) and (is_copy or not self.is_rugged)
+        self.is_crowded |= bool(left_out > policy.LUCKY_SHARE) and (
+            is_copy or not self.landscape.is_rugged
+        )
         order = order[:limit]
         self.modes, self._notes = modes.take(order), np.append(self._notes, notes)[order]
 
@@ -163,13 +165,18 @@ class Survey:
         """
         is_new, self._notes["is_new"] = self._notes["is_new"].copy(), False
         is_large = self.modes.log_share > np.log(policy.LARGE_PEAK)
-        return self._share_of(is_new & (is_large | (not self.is_rugged)))
+        return self._share_of(is_new & (is_large | (not self.landscape.is_rugged)))
 
     def _explore(self, scanner: Scanner) -> None:
         """Climb from fresh starts: over the prior, towards the data, and the best of a screen."""
         landscape, count = self.landscape, policy.new_modes_at_once(self.landscape.dim)
         key = self.rng.integers(2**32, size=2, dtype=np.uint32)
-        options = {"shape": (2 * count, landscape.dim), "num_sites": len(landscape.density.blocks)}
+        num_sites = len(landscape.density.blocks)
+        options = {
+            "dim": landscape.dim,
+            "num_sites": num_sites,
+            "counts": (max(count, num_sites + 1), count),
+        }
         ends = [landscape.climb(scatter(key, self.rng.random() < 0.3, **options))]  # type: ignore
         if landscape.is_small:
             size = policy.screen_size(landscape.density)
@@ -179,14 +186,18 @@ class Survey:
     def _scan(self, scanner: Scanner) -> float:
         """Scan through the heaviest modes that have not been, and cross them with others."""
         landscape, count = self.landscape, policy.RUGGED_PARENTS
-        if self._notes["is_scanned"].any() and not self.is_rugged and landscape.is_small:
+        if self._notes["is_scanned"].any() and not self.landscape.is_rugged and landscape.is_small:
             count = min(max(self.num_heavy, count), policy.SMOOTH_PARENTS)
         if not (rows := np.flatnonzero(~self._notes["is_scanned"])[:count]).size:
             return 0.0
         self._notes["is_scanned"][rows], parents = True, self.modes.take(rows)
         others = self.modes.position[: policy.FEW_MODES]
         peaks = scanner.scan(self.rng, parents, others)
-        self.is_rugged = peaks.is_rugged
+        if peaks.is_rugged and not landscape.is_rugged:
+            landscape.is_rugged = True
+            modes = landscape.measure(self.modes.position, self.modes.height)
+            order = np.argsort(-modes.log_mass, kind="stable")
+            self.modes, self._notes = modes.take(order), self._notes[order]
         # The other coordinates adapt first, or the climb would leave the peak before they do.
         points = landscape.climb(exactly(peaks.points, peaks.scale), policy.ADAPTING_STEPS).position
         if len(others) > 1:
