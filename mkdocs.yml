@@ -33,6 +33,7 @@ nav:
       - models.md
       - sensitivity.md
       - choosing.md
+      - modes.md
       - diagnostics.md
       - datasets.md
       - sweeps.md

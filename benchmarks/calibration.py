@@ -1,10 +1,14 @@
 """Are the error bars honest? Many fresh runs of each method, on models with known answers.
 
     python -m benchmarks.calibration [--runs 200] [--models coin pumps] [--methods bridge]
+    python -m benchmarks.calibration --generated [--runs 130] [--models periods] [--first-seed 1000]
 
 A run is *wrong* if it is off by more than both 5 reported errors and 0.1. For reweighted cells,
 bias and coverage use one cell of each grid, so that runs are independent, and every cell can be
-wrong. The exit status says whether the targets were met.
+wrong. With --generated, every run is of a new problem from a family of hard ones, by the default
+method. The library was tuned on seeds below 1,000.
+
+The exit status says whether the targets were met.
 """
 
 import argparse
@@ -18,6 +22,7 @@ import pandas as pd
 from scipy import stats
 
 import jaxbf as bf
+from benchmarks import generated
 from benchmarks.exact import CASES
 
 WIDTHS = np.geomspace(0.5, 2, 12)
@@ -41,12 +46,12 @@ def truth(name, width=1.0):
 
 def run_once(name, method, seed):
     """One run's error, its reported error, and whether it was flagged or wrong."""
-    case, pick = CASES[name], 0
-    model = bf.Model(case.fn)
+    case, pick = CASES.get(name), 0
+    model, log_ml = (bf.Model(case.fn), truth(name)) if case else generated.problem(name, seed)
     with warnings.catch_warnings(action="ignore", category=bf.ReliabilityWarning):
         if method == "Savage-Dickey":
             result = bf.savage_dickey(bf.fit(model, seed=seed), case.null, seed=seed)
-            errors = result.log_bf - truth(name) + case.null_log_ml
+            errors = result.log_bf - log_ml + case.null_log_ml
         elif method.startswith("reweighted"):
             result = bf.sensitivity(
                 model, grid={"width": WIDTHS}, method=METHODS[method], seed=seed
@@ -56,7 +61,7 @@ def run_once(name, method, seed):
             pick = cells[seed % len(cells)] if len(cells) else seed % len(WIDTHS)
         else:
             result = bf.marginal_likelihood(model, method=METHODS[method], seed=seed)
-            errors = result.log_ml - truth(name)
+            errors = result.log_ml - log_ml
     errors, mcse, reliable = np.atleast_1d(errors, result.mcse, result.reliable)
     wrong = reliable & ~(np.abs(errors) <= np.maximum(5 * mcse, 0.1))
     return {
@@ -70,7 +75,8 @@ def run_once(name, method, seed):
 def study(name, method, seeds):
     """A row for each run."""
     runs = pd.DataFrame([run_once(name, method, seed) for seed in seeds])
-    return runs.assign(model=name, method=method, well_behaved=CASES[name].well_behaved)
+    well_behaved = name not in CASES or CASES[name].well_behaved
+    return runs.assign(model=name, method=method, seed=list(seeds), well_behaved=well_behaved)
 
 
 def summarise(runs):
@@ -109,6 +115,8 @@ def is_dear(name, method):
 
 
 def applies(name, method):
+    if name not in CASES:
+        return method == "default"
     if method == "Savage-Dickey":
         return CASES[name].null is not None
     if (name == "thousand" and method.endswith("path")) or (name, method) == (
@@ -137,14 +145,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=200, help="where a run is cheap")
     parser.add_argument("--dear-runs", type=int, default=30, help="where it takes over a second")
-    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--models", nargs="+", choices=[*CASES, *generated.FAMILIES])
+    parser.add_argument("--generated", action="store_true")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--csv", help="a file for every run")
     options = parser.parse_args()
     print(f"{'':<35} runs     bias    RMSE  coverage  flagged  wrong  s a run")
     runs = pd.DataFrame()
-    for name in options.models:
+    for name in options.models or (generated.FAMILIES if options.generated else CASES):
         for method in filter(functools.partial(applies, name), options.methods):
             count = min(options.runs, options.dear_runs) if is_dear(name, method) else options.runs
             start = time.perf_counter()

@@ -102,7 +102,7 @@ def _conflict(rng, kind, size):
     return size * log_uniform(rng, *((1e-2, 1) if kind in ("normal", "Laplace") else (1e-5, 1)))
 
 
-def _slope_log_ml(x, y, kind, scale, noise_scale):
+def slope_log_ml(x, y, kind, scale, noise_scale):
     best = x @ y / (x @ x)
     rest = np.sum((y - best * x) ** 2)
     sigma, sigma_weights = half_cauchy_grid(
@@ -129,7 +129,7 @@ def slopes(rng):
     slope = rng.choice([-1, 1]) * noise / abs(x).mean() * log_uniform(rng, 1, 300)
     y = slope * x + noise * rng.normal(size=count)
     scales = _conflict(rng, kind, abs(slope)), noise * log_uniform(rng, 0.1, 100)
-    return bf.Model(unknown_noise, x, y, *scales, kind), _slope_log_ml(x, y, kind, *scales)
+    return bf.Model(unknown_noise, x, y, *scales, kind), slope_log_ml(x, y, kind, *scales)
 
 
 def _hierarchy_log_ml(y, noise, kind, scale, group_scale):

@@ -40,30 +40,42 @@ def means_log_ml(scale):
     return stats.norm.logpdf(np.linspace(-2, 2, 40), 0, np.hypot(scale, 1)).sum()
 
 
-@pytest.mark.parametrize("method", host_work.METHODS)
-def test_a_further_cell_costs_the_host_little_and_every_program_lowers(monkeypatch, method):
-    texts, compile_ = {}, Engine.compile
+@pytest.fixture
+def lowered(monkeypatch):
+    """The names of the kernels that are compiled. Every program must lower for CUDA."""
+    seen, kernels, compile_ = set(), set(), Engine.compile
 
     def spy(engine, density, name, *program):
-        if name not in texts:
-            texts[name] = engine.trace(*program).lower(lowering_platforms=("cuda",)).as_text()
+        if name not in seen:
+            seen.add(name)
+            kernels.update([name.fn.__name__] if hasattr(name, "fn") else [])
+            text = engine.trace(*program).lower(lowering_platforms=("cuda",)).as_text()
+            assert not any(word in text for word in ("callback", "infeed", "outfeed", "xf32>"))
         return compile_(engine, density, name, *program)
 
+    monkeypatch.setattr(Engine, "compile", spy)
+    return kernels
+
+
+@pytest.mark.parametrize("method", host_work.METHODS)
+def test_a_further_cell_costs_the_host_little_and_every_program_lowers(lowered, method):
     line = bf.Model(models.coin), "a", (1, 10), host_work.METHODS[method]
-    with monkeypatch.context() as patch:
-        patch.setattr(Engine, "compile", spy)
-        curve = host_work.sweep_of(*line, 129)()
+    curve = host_work.sweep_of(*line, 129)()
     agrees(curve, stats.betabinom.logpmf(9, 10, curve.grid["a"], 1))
     # Both sizes have blocks of one width, so nothing more is compiled.
     _, each = host_work.work_per_cell(line, (129, 160))
     assert each.calls < 50
     assert each.copied < 10_000
-    kernels = {name.fn.__name__ for name in texts if hasattr(name, "fn")}
-    assert {"default": "log_joint", "bridge": "bridge", "thermodynamic": "temper"}[
-        method
-    ] in kernels
-    for text in texts.values():
-        assert not any(word in text for word in ("callback", "infeed", "outfeed", "xf32>"))
+    kernel = {"default": "log_joint", "bridge": "bridge", "thermodynamic": "temper"}[method]
+    assert kernel in lowered
+
+
+def test_a_pool_of_fixed_length_chains_lowers(lowered, started):
+    scales = np.linspace(1, 1.2, 8)
+    curve = bf.sensitivity(bf.Model(means), grid={"scale": scales}, sampler=VECTORIZED, seed=1)
+    agrees(curve, list(map(means_log_ml, scales)))
+    assert {name for name, *_ in started} == {"HMC bridge"}
+    assert {"advance", "weigh"} <= lowered
 
 
 def test_a_cell_that_fails_is_retried_in_a_small_block(started):
@@ -76,7 +88,7 @@ def test_a_cell_that_fails_is_retried_in_a_small_block(started):
         bf.Model(wall), grid={"y": y}, share_draws=False, sampler=VECTORIZED, seed=1
     )
     agrees(curve, stats.gamma.logsf(y, 2) - np.log(2))
-    assert started[:2] == [("importance", 20, 20), ("bridge", 1, 2)]
+    assert started[:2] == [("importance", 20, 20), ("mixture", 1, 2)]
     assert all(size == 1 for _, size, _ in started[1:])
 
 

@@ -76,10 +76,17 @@ def test_chains_through_a_while_loop():
 
 
 def test_a_callback_without_a_gradient():
-    with pytest.raises(bf.ModelError, match=r"pure_callback.*no gradient.*custom_jvp"):
-        estimate(through(by_numpy))
+    agrees(estimate(through(by_numpy)), normal_mean_log_ml())
     exact = bf.marginal_likelihood(bf.Model(through(by_numpy)).fix(mean=0))
     assert exact.log_ml == pytest.approx(stats.norm.logpdf(Y).sum())
+
+
+def test_chains_through_a_callback_of_one_point_at_a_time():
+    def shifted(x):
+        # In float32 the shift would swallow the value.
+        return jax.pure_callback(lambda x: np.float64(float(x) + 1e9), jax.typeof(x), x) - 1e9
+
+    agrees(estimate(through(shifted), method=bf.Bridge()), normal_mean_log_ml())
 
 
 def test_a_callback_with_a_derivative():

@@ -118,11 +118,8 @@ def test_hard_posteriors_by_default(model, truth, rounding):
     agrees(bf.marginal_likelihood(model, seed=1), truth, reference_error=rounding)
 
 
-def test_draws_from_one_mode_of_two():
-    draws = {"x": np.random.default_rng(0).normal(6 * 25 / 25.01, 0.1, (4, 1000))}
-    result = bf.marginal_likelihood(bf.Fit.from_draws(bf.Model(two_modes), draws), seed=1)
-    agrees(result, TWO_MODES)
-    assert "prior path" in result.method
+def test_the_path_from_the_prior_weighs_two_modes():
+    agrees(bf.marginal_likelihood(bf.Model(two_modes), method=PRIOR, seed=1), TWO_MODES)
 
 
 def test_a_bare_density_has_no_prior_path():

@@ -207,7 +207,8 @@ class Anchors:
         if terms:
             influence = bridge_influence(np.stack(terms, axis=1))
             influence = influence * np.sqrt(variance) / (np.linalg.norm(influence) + 1e-300)
-        density = batch.block.fetch(self.estimators[batch.estimator].draw_density(batch.state))
+        lone = batch.block.only(batch.rows == row)
+        density = lone.fetch(self.estimators[batch.estimator].draw_density(batch.state))
         return KeptDraws(
             draws.reshape(-1, *draws.shape[2:]),
             influence[:, : len(segments)].ravel(),

@@ -40,13 +40,15 @@ def skew_marginals(normal: Proposal, log_densities: Array) -> Proposal:
     """Give a `normal_proposal` the marginals that (dim, step) `profile_lines` suggest."""
     xp = namespace(log_densities)
     floor = -min(1e300, float(xp.finfo(log_densities.dtype).max) / 8)
+    # JAX can hand out the float32 copy that it once made of an array, so each call makes its own.
+    coarse, fine = (x.astype(log_densities.dtype) for x in (_PROFILE, _FINE))
 
     def quantiles(profile: Array) -> Array:
         # The signed root is linear for a normal density, and nearly so for most others.
-        roots = xp.sqrt(2 * (xp.max(profile) - profile)) * xp.sign(_PROFILE)
-        masses = xp.exp(-(xp.interp(_FINE, _PROFILE, roots) ** 2) / 2) * np.gradient(_FINE)
+        roots = xp.sqrt(2 * (xp.max(profile) - profile)) * xp.sign(coarse)
+        masses = xp.exp(-(xp.interp(fine, coarse, roots) ** 2) / 2) * np.gradient(fine)
         shares = (xp.cumsum(masses) - masses / 2) / xp.sum(masses)
-        return xp.interp((np.arange(512) + 0.5) / 512, shares, _FINE)
+        return xp.interp((np.arange(512) + 0.5) / 512, shares, fine)
 
     profiles = xp.nan_to_num(log_densities, nan=floor, posinf=floor, neginf=floor)
     marginal = fit_marginals(map_rows(quantiles, profiles).T, 1e4)
