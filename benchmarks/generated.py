@@ -161,7 +161,11 @@ def mixed_formulas(rng):
     family = {"Student-t": "student_t(3, ", "Laplace": "double_exponential("}.get(
         kind, f"{kind.lower()}("
     )
-    priors = {"Intercept": f"{family}0, scale)", "sd": "cauchy(0, group_scale)"}
+    priors = {
+        "Intercept": f"{family}0, scale)",
+        "sd": "cauchy(0, group_scale)",
+        "sigma": "exponential(1)",
+    }
     inputs = {"scale": scale, "group_scale": group_scale}
     model = bf.formula("y ~ 1 + (1 | g)", frame, priors=priors, inputs=inputs)
     return model.fix(sigma=noise), _hierarchy_log_ml(*given)

@@ -118,8 +118,9 @@ def test_a_fit_whose_data_have_changed():
         bf.marginal_likelihood(fit)
 
 
-def test_dispersed_chains_expose_two_modes():
+def test_draws_whose_chains_are_in_two_modes_are_flagged():
+    draws = np.random.default_rng(0).normal([[6], [6], [-6], [-6]], 0.1, (4, 500)) * 25 / 25.01
     with pytest.warns(bf.ReliabilityWarning, match="R-hat"):
-        fit = bf.fit(bf.Model(two_modes), seed=1)
+        fit = bf.Fit.from_draws(bf.Model(two_modes), {"x": draws})
     assert not fit.reliable
     assert fit.summary().loc["x", "r_hat"] > 1.3

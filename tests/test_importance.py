@@ -1,6 +1,5 @@
 """The default route for small models: right where it is used, and left where it is unsafe."""
 
-import contextlib
 import itertools
 
 import jax
@@ -106,27 +105,18 @@ def by_quadrature(density, *edges):
     ],
     ids=["spike", "two modes", "wall"],
 )
-def test_what_weights_could_miss_goes_to_chains(fn, truth):
+def test_what_one_normal_proposal_could_miss_is_surveyed(fn, truth):
     result = bf.marginal_likelihood(bf.Model(fn), seed=1)
     agrees(result, truth)
-    assert "importance" not in result.method
+    assert "unsettled" in result.diagnostics
 
 
-def test_a_low_shelf_is_noticed(monkeypatch):
-    class LeftToChains(Exception):
-        pass
-
-    def stop(*_):
-        raise LeftToChains
-
-    monkeypatch.setattr("jaxbf._estimators.bridge.prepare_sampling", stop)
+def test_a_low_shelf_is_noticed():
     truth = by_quadrature(
         lambda x: stats.norm.pdf([x, 0], [0, np.tanh(x)], [100, 0.25]).prod(), -900, -5, 5, 900
     )
     for seed in range(40):
-        # Now and then the patches reach the end of the shelf, and the weights are right.
-        with contextlib.suppress(LeftToChains):
-            agrees(bf.marginal_likelihood(bf.Model(shelf), seed=seed), truth)
+        agrees(bf.marginal_likelihood(bf.Model(shelf), seed=seed), truth)
 
 
 def test_a_pool_of_both_kinds_of_anchor(monkeypatch):
@@ -138,6 +128,7 @@ def test_a_pool_of_both_kinds_of_anchor(monkeypatch):
         return actions
 
     monkeypatch.setattr(policy, "decide", doubt_the_second)
+    monkeypatch.setattr(policy, "MAX_RETRIED_DIM", 0)
     curve = bf.sensitivity(bf.Model(normal_mean), grid={"scale": SCALES}, seed=1)
     agrees(curve, [normal_mean_log_ml(scale=scale) for scale in SCALES])
     assert curve.method == "importance sampling and bridge sampling (Warp-III) with reweighting"

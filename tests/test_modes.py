@@ -122,7 +122,7 @@ def test_modes_under_vmap():
 
 
 def signed(count=40):
-    """One sign is weighed by the prior of the first entry, among too many parameters for weights."""
+    """Two modes, among too many parameters for importance sampling."""
     x = sample("x", dist.Normal(1, 3))
     rest = sample("rest", dist.Normal().expand([count]))
     sample("y", dist.Normal(x**2, 0.7), obs=9.0)

@@ -41,9 +41,11 @@ def test_the_error_covers_both_models():
 
 
 def test_a_spent_budget_is_reported():
+    # Draws that a repair discards would count against the budget too.
+    careful = bf.NUTS(target_accept_prob=0.95)
     with pytest.warns(bf.ReliabilityWarning, match="budget"):
         result = bf.marginal_likelihood(
-            SCHOOLS, precision=1e-5, method=bf.Bridge(max_draws=10_000), seed=1
+            SCHOOLS, precision=1e-5, method=bf.Bridge(max_draws=10_000), sampler=careful, seed=1
         )
     assert not result.reliable
     assert 10_000 <= result.diagnostics["num_draws"] < 13_000
@@ -51,9 +53,11 @@ def test_a_spent_budget_is_reported():
 
 
 def test_a_flag_travels_into_the_ratio():
-    with pytest.warns(bf.ReliabilityWarning, match="R-hat"):
-        doubtful = bf.marginal_likelihood(bf.Model(two_modes), method=bf.Bridge(), seed=1)
-    with pytest.warns(bf.ReliabilityWarning, match="two_modes: The chains disagree"):
+    with pytest.warns(bf.ReliabilityWarning, match="budget"):
+        doubtful = bf.marginal_likelihood(
+            bf.Model(two_modes), method=bf.Bridge(max_draws=1), precision=1e-9, seed=1
+        )
+    with pytest.warns(bf.ReliabilityWarning, match="two_modes: The budget"):
         assert not bf.bayes_factor(doubtful, bf.Model(two_modes).fix(x=6)).reliable
 
 

@@ -99,6 +99,12 @@ class Pool:
 
     def cut_short(self) -> None:
         """Estimate every cell from the anchors as they stand, and flag them all."""
+        if (
+            self._share_draws
+            and (has_draws := self.anchors.num_draws[self.rows] > 0)[self.sampled].any()
+        ):
+            # An anchor without draws is better off reweighted.
+            self.sampled &= has_draws
         self._state = None
         self.update()
         self.survey(math.inf)

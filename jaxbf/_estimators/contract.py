@@ -13,7 +13,8 @@ class Step(NamedTuple):
     Attributes
     ----------
     state
-        A pytree of the block's rows, of the same shapes after every step, with a field ``chains``.
+        A pytree of the block's rows, of the same shapes after every step. It has a field
+        ``monitor``, and ``chains`` if another estimator may take over from those.
     num_draws
         The draws that the step added to each cell.
     segments

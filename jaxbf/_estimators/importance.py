@@ -21,11 +21,10 @@ from jaxbf.core._namespace import Array, namespace, random_numbers
 class State(NamedTuple):
     """One cell's proposal and sums, and the chains that would take over."""
 
-    chains: Any
+    chains: Chains
     mixture: Any = None
     sums: Any = None
     monitor: Any = None
-    limits: Any = None
 
 
 def _prepare(job: Job, block: Block) -> None:

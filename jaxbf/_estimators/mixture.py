@@ -24,6 +24,16 @@ class Start(NamedTuple):
     log_ml: Array
 
 
+class State(NamedTuple):
+    """One cell's proposal and sums. ``undefined`` counts the draws at which the density is NaN."""
+
+    mixture: NormalMixture
+    limits: Array
+    sums: Any
+    monitor: Any
+    undefined: Array
+
+
 def padded(mixture: NormalMixture, count: int) -> NormalMixture:
     """The same distribution, with so many components."""
     rows = np.minimum(np.arange(count), len(mixture.share) - 1)
@@ -34,19 +44,24 @@ def padded(mixture: NormalMixture, count: int) -> NormalMixture:
 
 def _init(job: Job, block: Block, start: Start, num_repairs: int) -> Step:
     sums, monitor = block.map(importance.open_sums, start.log_ml, density=block.cells.density)
-    return Step(importance.State(None, start.mixture, sums, monitor, start.limits))
+    return Step(State(start.mixture, start.limits, sums, monitor, block.put(0.0)))
 
 
-def _extend(job: Job, block: Block, state: importance.State, remaining: np.ndarray) -> Step:
+def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
     draws = block.map(_draw, block.keys(), state.mixture)
     draws = draws._replace(log_joint=log_joint(job, block, draws.points, policy.PILOT_DRAWS))
-    sums, monitor, segments = block.map(
-        _add, state.sums, state.monitor, draws, state.limits, density=block.cells.density
-    )
-    return Step(state._replace(sums=sums, monitor=monitor), policy.PILOT_DRAWS, [(segments, None)])
+    *new, segments = block.map(_add, *state[1:], draws, density=block.cells.density)
+    return Step(State(*state[:2], *new), policy.PILOT_DRAWS, [(segments, None)])
 
 
-ESTIMATOR = importance.ESTIMATOR._replace(init=_init, extend=_extend)
+def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
+    summary = importance.ESTIMATOR.result(job, block, state)
+    return summary | {
+        "non_finite": block.fetch(state.undefined) / np.maximum(summary["num_draws"], 1)
+    }
+
+
+ESTIMATOR = importance.ESTIMATOR._replace(init=_init, extend=_extend, result=_result)
 
 
 def _draw(key: Array, mixture: NormalMixture) -> WeightedDraws:
@@ -57,12 +72,18 @@ def _draw(key: Array, mixture: NormalMixture) -> WeightedDraws:
 
 
 def _add(
-    sums: Any, monitor: Any, draws: WeightedDraws, limits: Array, *, density: Density
+    limits: Array,
+    sums: Any,
+    monitor: Any,
+    undefined: Array,
+    draws: WeightedDraws,
+    *,
+    density: Density,
 ) -> tuple:
-    """Zero density is a wall, and so is overflow in the far tails. More NaN is left to chains."""
+    """Zero density is a wall. So is NaN, which is reported unless it is only in the far tails."""
     xp = namespace(draws.points)
     heights = xp.where(is_within(limits, draws.points), draws.log_joint, -xp.inf)
-    is_undefined = ~(heights < xp.inf)
-    floor = xp.where(xp.mean(is_undefined) < policy.MAX_UNDEFINED, -1e300, xp.nan)
-    heights = xp.where(is_undefined, floor, xp.maximum(heights, -1e300))
-    return importance.add_draws(sums, monitor, draws._replace(log_joint=heights), density=density)
+    undefined = undefined + xp.sum(xp.where(heights < xp.inf, 0, xp.exp(-draws.log_cover)))
+    draws = draws._replace(log_joint=xp.where(xp.abs(heights) < 1e300, heights, -1e300))
+    sums, monitor, segments = importance.add_draws(sums, monitor, draws, density=density)
+    return sums, monitor, undefined, segments

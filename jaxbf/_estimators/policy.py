@@ -207,11 +207,12 @@ MIN_MIXTURE_EFFICIENCY, MAX_UNEVEN_DRAWS = 0.02, 2**18
 """Final weights that are worse are left to chains, as is a tail that so many draws do not end."""
 MIN_FLOOR_ESS, FLOOR_ERRORS = 100, 5.0
 """Weights that miss mass are too low, so a trial gives a floor for any later estimate."""
-MAX_UNDEFINED, JOINED_OVERLAP = 0.01, 0.02
-"""The share of draws that may overflow, and the share that two modes have in common if joined."""
+JOINED_OVERLAP = 0.02
+"""The share of their draws that two modes have in common, if they are parts of one ridge."""
 RIDGE_STEPS, RIDGE_WEIGHT, MAX_RIDGE_COMPONENTS = 30, 4.0, 128
 """The evaluations in a climb back on to a ridge, the weight there that calls for a component, and
 the components that one round may add."""
+RIDGE_TAIL_COMPONENTS = 20
 MAX_RETRIED_DIM = 6
 """With so few parameters, a mixture is quicker than chains where one normal proposal has failed."""
 METROPOLIS_THINNING = 8
@@ -219,17 +220,25 @@ METROPOLIS_THINNING = 8
 
 
 def judge_mixture(
-    efficiencies: Sequence[float], excess: float, unseen: float, is_rugged: bool
+    efficiencies: Sequence[float],
+    excess: float,
+    unseen: np.ndarray,
+    is_rugged: bool,
+    precision: float,
 ) -> tuple[bool, bool, bool]:
     """Whether a trial leaves nothing to mend, whether the mixture will do, and whether to stop.
 
-    It is judged by the mass that large weights carry, and by the largest share that a probe found
+    It is judged by the mass that large weights carry, and by the shares that probes found
     uncovered. Uneven weights suggest a tail not yet seen, unless many small peaks explain them.
     """
     recent, earlier = efficiencies[-POPULATION_PATIENCE:], efficiencies[:-POPULATION_PATIENCE]
-    is_covered = unseen <= LARGE_PEAK * is_rugged
-    is_quiet = is_covered and excess < (0.15 if is_rugged else 0.004)
+    is_covered = unseen.sum() < max(max_unseen_share(precision) / 2, 1e-5)
+    if is_rugged:
+        is_covered = unseen.max(initial=0) < LARGE_PEAK
+    is_quiet = is_covered and excess < (0.15 if is_rugged else 0.01)
     is_good = is_covered and max(recent[-2:]) >= (0.05 if is_rugged else MIN_EFFICIENCY)
+    # What the probes found is patched, and a good fit leaves little else.
+    is_good |= unseen.sum() < 0.01 and max(recent[-2:]) >= 2 * MIN_EFFICIENCY
     is_level = max(recent) < 1.1 * max(earlier, default=0) and (is_good or max(recent) < 0.1)
     is_hopeless = bool(earlier) and max(efficiencies) < LEAST_PROGRESS and not is_rugged
     return is_quiet, is_good, is_level or is_hopeless
@@ -532,6 +541,7 @@ def decide(
         is_even &= summary["tail_index"] <= MAX_TAIL_INDEX
         may_end = (estimator == "mixture") & (num_draws < MAX_UNEVEN_DRAWS)
         rules = [
+            (any_of("non_finite"), Action.GIVE_UP),
             (~is_sound | ~can_grow, Action.FALL_BACK),
             (is_even, Action.ACCEPT),
             (may_end, Action.DRAW_MORE),

@@ -72,12 +72,13 @@ def fit_population(survey: Survey) -> Population | None:
             continue
         if trial.ess >= policy.MIN_FLOOR_ESS:
             floor = max(floor, trial.log_ml - policy.FLOOR_ERRORS * trial.mcse)
-        count, ridges = len(trial.weights), follow_ridges(landscape, mixture, trial.log_ml)
+        count = len(trial.weights)
+        ridges, unseen = follow_ridges(landscape, mixture, trial.log_ml)
         efficiencies.append(trial.ess / count)
         excess = trial.weights[trial.weights > policy.MAX_WEIGHT / count].sum()
-        unseen = np.append(probes[2], ridges[0]).max(initial=0)
+        unseen = np.append(probes[2], unseen)
         is_quiet, is_good, is_stuck = policy.judge_mixture(
-            efficiencies, excess, unseen, landscape.is_rugged
+            efficiencies, excess, unseen, landscape.is_rugged, landscape.job.precision
         )
         # What the last trial showed is mended too.
         tried, mixture = mixture, _patch(_refit(mixture, trial, ridges), trial, *probes)

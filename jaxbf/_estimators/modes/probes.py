@@ -34,30 +34,34 @@ def follow_ridges(landscape: Landscape, mixture: NormalMixture, log_ml: float) -
     """The masses, means and roots of new components, along any ridges that curve out of a mixture.
 
     A straight line soon falls off such a ridge. So each step is followed by a climb back on to it,
-    with one coordinate held fixed, as for a profile likelihood.
+    with one coordinate held fixed, as for a profile likelihood. Also returns the masses of those
+    that no draw would have reached.
     """
     dim, (rows, widths, principal) = landscape.dim, _outline(mixture)
     steps = _FIRST_STEP * np.concatenate([principal, -principal], axis=1)
     points, widths = (np.repeat(x, steps.shape[1], axis=0) for x in (mixture.mean[rows], widths))
     steps, found = steps.reshape(-1, dim), [x[:0] for x in mixture[1:4]]
+    # The tail of a thin ridge takes many components, each of which holds little.
+    least = _least_log_share(landscape) - math.log(policy.RIDGE_TAIL_COMPONENTS)
+    unseen: list[float] = []
     while len(points) and len(found[0]) < policy.MAX_RIDGE_COMPONENTS:
         is_free = np.arange(dim) != np.abs(steps / widths).argmax(axis=1)[:, None]
         starts = exactly(points + steps, widths * is_free)
         ends, heights, _ = landscape.climb(starts, policy.RIDGE_STEPS)
-        log_target, log_cover = heights - log_ml, mixture.log_density(ends)
-        if len(found[0]):
-            own = NormalMixture.of(found[0], *found).log_density(ends) + math.log(found[0].sum())
-            log_cover = np.logaddexp(log_cover, own)
-        bare = np.flatnonzero(log_target - log_cover > math.log(policy.RIDGE_WEIGHT))
+        log_weights = heights - log_ml - mixture.log_density(ends)
+        bare = np.flatnonzero(log_weights > math.log(policy.RIDGE_WEIGHT))
         if not len(bare := bare[np.argsort(-heights[bare])][:_NUM_PROBED]):
             break
         local, kept = landscape.approximate(ends[bare], heights[bare]), []
-        for at in np.flatnonzero(local.log_mass - log_ml > _least_log_share(landscape)):
+        for at in np.flatnonzero(local.log_mass - log_ml > least):
             # Several steps may have come to the same place.
-            noise = (local.position[kept] - local.mean[at]) @ np.linalg.inv(local.root[at])
-            kept += [at] * bool(np.all(np.sum(noise**2, axis=1) > 2))
+            noise = (np.vstack([found[1], local.mean[kept]]) - local.mean[at]) @ np.linalg.inv(
+                local.root[at]
+            )
+            kept += [at] * bool(np.all(np.sum(noise**2, axis=1) > 1))
         local, moves = local.take(kept), (ends - points)[bare[kept]]
         new = np.exp(np.minimum(local.log_mass - log_ml, 0)), local.mean, local.root
+        unseen.extend(new[0][log_weights[bare[kept]] > math.log(policy.UNSEEN_WEIGHT)])
         found = list(map(np.concatenate, zip(found, new, strict=True)))
         # The next step goes along whichever axis is most like the last, in the ridge's own units.
         axes = local.root / local.width[:, None]
@@ -65,17 +69,17 @@ def follow_ridges(landscape: Landscape, mixture: NormalMixture, log_ml: float) -
         best = np.arange(len(kept)), np.abs(lengths).argmax(axis=1)
         steps = _STEP * np.sign(lengths[best])[:, None] * local.root[best]
         points, widths = local.position, local.width
-    return tuple(found)
+    return tuple(found), np.array(unseen)
 
 
 def _least_log_share(landscape: Landscape) -> float:
-    return math.log(policy.max_unseen_share(landscape.job.precision) / 4)
+    return math.log(max(policy.max_unseen_share(landscape.job.precision) / 4, 1e-6))
 
 
 def _outline(mixture: NormalMixture) -> tuple[np.ndarray, ...]:
-    """The heaviest and the newest components, their widths, and their longest principal axes."""
-    rows = np.argsort(-mixture.mass)[: _NUM_PROBED // 2]
-    rows = np.union1d(rows, np.arange(len(mixture.mass))[-_NUM_PROBED // 2 :])
+    """The heaviest, lightest and newest components, their widths, and their longest axes."""
+    order, count = np.argsort(-mixture.mass), _NUM_PROBED // 3
+    rows = np.unique([*order[:count], *order[-count:], *np.arange(len(order))[-count:]])
     widths = 1 / np.linalg.norm(mixture.inverse_root[rows], axis=2)
     _, lengths, directions = np.linalg.svd(mixture.root[rows] / widths[:, None])
     return rows, widths, (lengths[..., None] * directions * widths[:, None])[:, :_NUM_AXES]
