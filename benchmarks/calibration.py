@@ -6,7 +6,7 @@
 A run is *wrong* if it is off by more than both 5 reported errors and 0.1. For reweighted cells,
 bias and coverage use one cell of each grid, so that runs are independent, and every cell can be
 wrong. With --generated, every run is of a new problem from a family of hard ones, by the default
-method. The library was tuned on seeds below 1,000.
+method. One that takes over a minute counts as flagged. The library was tuned on seeds below 1,000.
 
 The exit status says whether the targets were met.
 """
@@ -26,6 +26,7 @@ from benchmarks import generated
 from benchmarks.exact import CASES
 
 WIDTHS = np.geomspace(0.5, 2, 12)
+GENERATED_LIMIT = 60
 METHODS = {
     "default": None,
     "bridge": bf.Bridge(),
@@ -60,7 +61,12 @@ def run_once(name, method, seed):
             cells = np.flatnonzero(~result.diagnostics["numerator"]["sampled"])
             pick = cells[seed % len(cells)] if len(cells) else seed % len(WIDTHS)
         else:
-            result = bf.marginal_likelihood(model, method=METHODS[method], seed=seed)
+            result = bf.marginal_likelihood(
+                model,
+                method=METHODS[method],
+                max_seconds=None if case else GENERATED_LIMIT,
+                seed=seed,
+            )
             errors = result.log_ml - log_ml
     errors, mcse, reliable = np.atleast_1d(errors, result.mcse, result.reliable)
     wrong = reliable & ~(np.abs(errors) <= np.maximum(5 * mcse, 0.1))

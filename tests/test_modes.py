@@ -144,11 +144,14 @@ def test_many_parameters_get_a_bridge_for_each_mode():
     assert (fit.draws["x"] > 0).mean() == pytest.approx(share, abs=0.025)
 
 
-def test_numbered_sites_are_exchanged():
+@pytest.mark.parametrize(
+    "names", [("mu0", "mu1", "mu2", "mu3"), ("north", "east", "south", "west")]
+)
+def test_sites_of_their_own_are_exchanged(names):
     centres = np.array([-30.0, -10, 10, 30])
 
     def model():
-        means = jnp.stack([sample(f"mu{label}", dist.Normal(0, 30)) for label in range(4)])
+        means = jnp.stack([sample(name, dist.Normal(0, 30)) for name in names])
         factor("y", over_labels(dist.Normal(means[:, None], 0.1).log_prob(centres)))
 
     def over_labels(terms):
@@ -193,7 +196,10 @@ def test_a_swap_permutes_the_weights_of_a_simplex(seed, count):
         Block("w", 0, (count - 1,), (count,), *limits),
         Block("m", count - 1, (count,), (count,), *limits),
     ]
-    symmetries, point = Symmetries(blocks), np.random.default_rng(seed).normal(size=2 * count - 1)
+    symmetries, point = (
+        Symmetries(blocks, *np.ones((2, 2 * count - 1))),
+        np.random.default_rng(seed).normal(size=2 * count - 1),
+    )
     image = symmetries.apply(symmetries.moves[:1], point[None])[0, 0]
     before, after = (
         np.stack([dist.transforms.StickBreakingTransform()(x[: count - 1]), x[count - 1 :]])

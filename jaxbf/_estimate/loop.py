@@ -179,7 +179,11 @@ def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     for split in anchors.splits.values():
         split.prune()
     is_part, density = anchors.is_part[rows], batch.block.cells.density
-    several = [row for row, own in anchors.findings.items() if len(own.log_share) > 1]
+    several = [
+        row
+        for row, own in anchors.findings.items()
+        if len(own.log_share) > 1 and not own.survey.is_crowded
+    ]
     signs = anchors.can_grow[rows], anchors.was_apart[rows], is_part
     history = policy.History(
         *signs, is_part | np.isin(rows, several), batch.num_repairs, density.dim

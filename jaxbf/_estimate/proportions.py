@@ -67,11 +67,11 @@ def list_modes(job: Job, cell: Cells, anchors: Anchors, row: int) -> dict[str, A
     """The diagnostic ``modes`` of an anchor, if it has several."""
     if (findings := anchors.findings.get(row)) is None:
         return {}
-    log_share = findings.log_share.copy()
+    log_share, survey = findings.log_share.copy(), findings.survey
     if split := anchors.splits.get(row):
         log_share[: len(split.rows)] = split.log_share
-    elif not findings.survey.landscape.is_small and findings.survey.num_heavy > 1:
-        # Heights say little about the masses among many parameters.
+    elif survey.is_crowded or (survey.num_heavy > 1 and not survey.landscape.is_small):
+        # The list is not complete, or has only heights, which say little about the masses.
         log_share[:] = np.nan
     return describe_modes(job, cell, findings.survey.modes.position, log_share)
 

@@ -94,13 +94,14 @@ def survey_block(
     return {
         at: survey
         for at, survey in surveys.items()
-        if len(survey.modes.height) > (0 if doubts[at] == Doubt.MASS or survey.has_noise else 1)
+        if len(survey.modes.height) > (0 if doubts[at] else 1)
     }
 
 
 def is_ordinary(survey: Survey) -> bool:
     """Whether it found one mode and nothing else, so that any estimator will do."""
-    is_rough = survey.landscape.density.is_rough and survey.landscape.is_small
+    density = survey.landscape.density
+    is_rough = density.is_rough and survey.landscape.is_small and not density.centred
     return len(survey.modes.height) == 1 and not (is_rough or survey.has_noise)
 
 
@@ -117,8 +118,7 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
         surveys = survey_block(job, block, batch.chains.climbs, block.active * Doubt.MASS, seeds)
         surveys = {at: survey for at, survey in surveys.items() if not is_ordinary(survey)}
         return _dispatch(job, anchors, batch, _fitted(surveys))
-    if (doubts := find_doubts(job, block, batch.chains.climbs)).any():
-        non_centre(density)
+    doubts = find_doubts(job, block, batch.chains.climbs)
     earlier = [
         own.survey.modes.position[: policy.SHARED_MODES]
         for own in anchors.findings.values()
@@ -127,7 +127,7 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
     seeds = np.vstack(earlier[-policy.SHARED_MODES :]) if earlier else None
     surveys = survey_block(job, block, batch.chains.climbs, doubts, seeds)
     # One mode can still have a far shoulder, which a mixture covers better than chains do.
-    can_weigh = job.method is None and density.dim <= policy.SMALL_DIM
+    can_weigh = job.method is None and density.dim <= policy.SMALL_DIM and not density.centred
     surveys = {at: survey for at, survey in surveys.items() if can_weigh or not is_ordinary(survey)}
     return _dispatch(job, anchors, batch, _fitted(surveys))
 
@@ -175,9 +175,7 @@ def leave_split(job: Job, anchors: Anchors, row: int) -> None:
 
 def survey_for_fit(job: Job, block: Block, climbs: Any) -> Findings | None:
     """For a block of one cell, what a survey finds, if that is more than one smooth mode."""
-    if (doubts := find_doubts(job, block, climbs)).any():
-        non_centre(block.cells.density)
-    surveys = survey_block(job, block, climbs, doubts)
+    surveys = survey_block(job, block, climbs, find_doubts(job, block, climbs))
     return _fitted({at: own for at, own in surveys.items() if not is_ordinary(own)}).get(0)
 
 

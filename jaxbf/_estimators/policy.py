@@ -92,7 +92,7 @@ MAX_SCANNED, SCAN_RANGE = 12, (1e-4, 1e4)
 """Among many parameters, the coordinates that are scanned, and the first scan's distances."""
 VALLEY_DEPTH, NOISE_HEIGHT = 0.3, 0.5
 """The dip in the log density that parts two modes, and the scatter that shows rounding errors."""
-NECK_GRADIENT = 10.0
+NECK_GRADIENT = 1.0
 """A climb that ends on so steep a slope, in a centred hierarchy, is in the funnel's neck."""
 NEGLIGIBLE_LOG_SHARE = 12.0
 """A mode whose measured mass is so far below the total is left out."""
@@ -165,6 +165,10 @@ FEW_MODES, SHARED_MODES = 16, 4
 MAX_LABELS, MAX_MOVES, SYMMETRY_HEIGHT = 32, 256, 5.0
 """The longest axis whose entries are swapped, the swaps and flips that are tried, and the most
 that one may change the height by and still count as a symmetry."""
+MAX_UNNAMED_LABELS = 6
+LOOSE_GAIN, MAX_LOOSE_ENDS, LOOSE_GAP = 1e-3, 5, 0.3
+"""Among many parameters: the gain that shows a climb to be unfinished, how many such ends get
+chains, and how far apart they must be, as a share of the range of all."""
 MAX_SPLIT = 24
 """The modes that are bridged one by one. More are left to tempering."""
 SAME_MODE_GAP, MAX_MODE_OVERLAP = 0.5, 0.003

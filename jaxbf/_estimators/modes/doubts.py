@@ -92,17 +92,22 @@ def is_noise(heights: Array, nudged: Array) -> Array:
     return xp.sum(gaps > policy.NOISE_HEIGHT + 1e-9 * xp.abs(heights[..., None]), axis=-1) > 1
 
 
-def _settled_heights(climbs: Climbs, density: Density) -> Array:
-    """The heights of the ends, without those in a funnel's neck, where there is no top."""
-    xp, (_, heights, gradients) = namespace(climbs.centre), climbs.ends
+def outside_necks(ends: core.Summit, density: Density) -> Array:
+    """The heights of some ends, but -inf in the neck of a funnel, where the density has no top.
+
+    There a scale parameter is still being pulled down.
+    """
     if not density.centred:
-        return heights
-    return xp.where(xp.max(xp.abs(gradients), axis=1) < policy.NECK_GRADIENT, heights, -xp.inf)
+        return ends.log_density
+    xp, sizes = namespace(*ends), [block.stop - block.start for block in density.blocks]
+    is_bounded = np.repeat([block.safe_range[1] < np.inf for block in density.blocks], sizes)
+    pull = xp.max(xp.abs(ends.gradient) * (is_bounded | ~is_bounded.any()), axis=1)
+    return xp.where(pull < policy.NECK_GRADIENT, ends.log_density, -xp.inf)
 
 
 def _test_points(key: Array, climbs: Climbs, *, density: Density, effort: int) -> tuple[Any, Any]:
     xp, ends, axes = namespace(key), climbs.ends.position, scanned_coordinates(density)
-    best = ends[xp.argmax(_settled_heights(climbs, density))]
+    best = ends[xp.argmax(outside_necks(climbs.ends, density))]
     between = ends[:, None] + _FRACTIONS[:, None] * (best - ends)[:, None]
     num_steps, num_screened = policy.first_look(density)
     near = xp.minimum(climbs.spread[axes], 1) * policy.SCAN_RANGE[0]
@@ -116,7 +121,7 @@ def _test_points(key: Array, climbs: Climbs, *, density: Density, effort: int) -
 
 
 def _signs(climbs: Climbs, distances: Array, heights: Array, *, density: Density) -> tuple:
-    xp, ends = namespace(heights), _settled_heights(climbs, density)
+    xp, ends = namespace(heights), outside_necks(climbs.ends, density)
     top, heights = xp.max(ends), xp.where(heights < xp.inf, heights, -xp.inf)
     sizes = np.cumsum([len(NUDGES), len(ends) * len(_FRACTIONS), 2 * distances.size])
     nudged, between, lines, screened = xp.split(heights, sizes.tolist())

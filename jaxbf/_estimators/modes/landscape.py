@@ -141,7 +141,8 @@ class Landscape:
     def polish(self, points: np.ndarray, heights: np.ndarray) -> core.Summit:
         """Finish climbs, in units that suit each."""
         scale = self._widths(points, heights).max(axis=-1)
-        return self.climb(exactly(points, scale), policy.SURVEY_STEPS, policy.SURVEY_TOLERANCE)
+        max_steps = policy.SURVEY_STEPS if self.is_small else policy.POLISH_STEPS
+        return self.climb(exactly(points, scale), max_steps, policy.SURVEY_TOLERANCE)
 
     def measure(self, points: np.ndarray, heights: np.ndarray) -> Modes:
         """The modes at (n, dim) points. Widths come from heights, so that steps and walls count."""

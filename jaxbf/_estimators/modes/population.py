@@ -97,6 +97,8 @@ def fit_population(survey: Survey) -> Population | None:
 def _from_modes(survey: Survey) -> NormalMixture:
     """A component as wide as the prior, one around all the modes, and one for each."""
     modes = survey.modes.take(slice(survey.num_heavy))
+    if len(modes.height) < policy.FEW_MODES and not survey.landscape.is_rugged:
+        modes = Modes(*map(np.concatenate, zip(modes, _unfinished(survey), strict=True)))
     mass, dim = np.exp(modes.log_share), survey.landscape.dim
     centre = mass @ modes.mean
     rows = np.concatenate([2 * modes.root, (modes.mean - centre)[:, None]], axis=1)
@@ -104,6 +106,19 @@ def _from_modes(survey: Survey) -> NormalMixture:
     root = np.concatenate([[np.diag(1.2 * survey.spread), around], modes.root])
     mean, mass = np.vstack([survey.centre, centre, modes.mean]), np.append([0.03, 0.05], mass)
     return NormalMixture.of(_shares(mass), mass, mean, root)
+
+
+def _unfinished(survey: Survey) -> Modes:
+    """Normal approximations at those waypoints that may have mass, and are far from any mode."""
+    landscape, (points, heights) = survey.landscape, survey.waypoints
+    offsets = (points[:, None] - survey.modes.position) / survey.modes.width
+    is_far = (np.abs(offsets).max(axis=2).min(axis=1) > 3) & ~landscape.is_noise(
+        points, survey.centre
+    )
+    if not is_far.any():
+        return survey.modes.take(slice(0))
+    found = landscape.approximate(points[is_far], heights[is_far])
+    return found.take(found.log_mass > survey.modes.log_mass[0] - policy.NEGLIGIBLE_LOG_SHARE)
 
 
 def _shares(mass: np.ndarray) -> np.ndarray:

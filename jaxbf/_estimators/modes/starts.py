@@ -94,7 +94,9 @@ def _choose_starts(
     xp, (centre, wide) = namespace(edges.position), modes.position[-2:]
     edges, modes = (core.Summit(*(x[:-2] for x in own)) for own in (edges, modes))
     is_good = within_reach(edges.log_density, len(centre))
-    heights = xp.where(is_good, modes.log_density, -xp.inf)
+    # A climb that went on into a funnel's neck gains nothing by that.
+    ceiling = edges.log_density + 4 * policy.bulk_tolerance(len(centre))
+    heights = xp.where(is_good, xp.minimum(modes.log_density, ceiling), -xp.inf)
     points = modes.position / (xp.std(modes.position, axis=0, where=is_good[:, None]) + 1e-300)
     favour = 1 / (1 + (xp.max(heights) - heights) / 4) ** 2
 

@@ -5,12 +5,14 @@ from scipy.spatial.distance import cdist
 
 from jaxbf import core
 from jaxbf._estimators import policy
+from jaxbf._estimators.modes.doubts import outside_necks
 from jaxbf._estimators.modes.landscape import Landscape, Modes, is_within
 from jaxbf._estimators.modes.scans import Scanner
 from jaxbf._estimators.modes.starts import Climbs, exactly, scatter
-from jaxbf._estimators.modes.symmetries import Symmetries
+from jaxbf._estimators.modes.symmetries import Move, Symmetries
 
-_NOTES = np.dtype([("hits", int), ("is_new", bool), ("is_scanned", bool), ("is_mirrored", bool)])
+_FLAGS = "is_new", "is_scanned", "is_mirrored", "is_loose"
+_NOTES = np.dtype([("hits", int), *((name, bool) for name in _FLAGS)])
 
 
 class Survey:
@@ -20,6 +22,9 @@ class Survey:
     ----------
     is_unsettled
         Whether the search of a rugged density ended while it was still finding mass.
+    waypoints
+        The distinct ends of the first climbs, and their heights. Mass can lie where a climb slowed
+        down, even if there is no top.
     is_crowded
         Whether there are too many modes to list, or a ridge on which climbs end anywhere.
     """
@@ -33,7 +38,10 @@ class Survey:
         self.modes = Modes(none, none[:, 0], none, none, np.zeros((0, rank, rank)), none[:, 0])
         self._notes, self._noise_height = np.zeros(0, _NOTES), -np.inf
         self._scanner: Scanner | None = None
-        self._symmetries = Symmetries(landscape.density.blocks)
+        self._symmetries = Symmetries(landscape.density.blocks, climbs.centre, climbs.spread)
+        self.waypoints = self._leaders(*climbs.ends[:2], np.isfinite(climbs.ends.log_density) * 1)[
+            :2
+        ]
         self.admit(climbs.ends)
 
     @property
@@ -48,6 +56,12 @@ class Survey:
     def num_heavy(self) -> int:
         """The modes that may hold enough of the mass to matter."""
         return int(np.sum(self.modes.log_share > -policy.negligible_rough_mass(self.landscape.dim)))
+
+    @property
+    def _num_leading(self) -> int:
+        """The modes that are not much lighter than the heaviest."""
+        floor = self.modes.log_mass[0] - policy.negligible_rough_mass(self.landscape.dim) / 2
+        return int(np.sum(self.modes.log_mass > floor))
 
     def visit(self, points: np.ndarray) -> None:
         """Climb from (n, dim) points that come from elsewhere."""
@@ -92,13 +106,15 @@ class Survey:
         floor = -np.inf
         if known >= policy.FEW_MODES:
             floor = self.modes.height.max() - policy.hopeless_height(landscape.dim)
-        points, heights = (x[ends.log_density > floor] for x in ends[:2])
+        heights = ends.log_density if is_copy else outside_necks(ends, landscape.density)
+        points, heights = ends.position[heights > floor], heights[heights > floor]
         points, heights, hits = self._leaders(points, heights, np.ones(len(points), int))
         most = policy.new_modes_at_once(landscape.dim) * self.effort
         best = np.argsort(-heights)[: None if is_copy else most]
         if not len(best):
             return
-        points, heights, _ = landscape.polish(points[best], heights[best])
+        ends = landscape.polish(points[best], heights[best])
+        points, heights = ends.position, outside_necks(ends, landscape.density)
         is_real = np.isfinite(heights) & is_within(landscape.limits, points)
         if not is_copy:
             is_real &= ~landscape.is_noise(points, self.centre)
@@ -109,19 +125,35 @@ class Survey:
         if not len(points):
             return
         notes = np.zeros(len(points), _NOTES)
-        notes["hits"], notes["is_new"], notes["is_scanned"] = hits + is_copy, True, is_copy
-        pairs = zip(self.modes, landscape.measure(points, heights), strict=True)
-        modes, limit = (
-            Modes(*map(np.concatenate, pairs)),
-            policy.max_modes(landscape.dim, self.effort),
-        )
+        if not (landscape.is_small or is_copy):
+            again = landscape.climb(exactly(points), policy.SEARCH_STEPS, policy.SURVEY_TOLERANCE)
+            notes["is_loose"] = again.log_density > heights + policy.LOOSE_GAIN
+        notes["hits"], notes["is_scanned"] = hits + (is_copy | notes["is_loose"]), is_copy
+        self._add(landscape.measure(points, heights), notes)
+
+    def _add(self, new: Modes, notes: np.ndarray) -> None:
+        notes["is_new"] = ~notes["is_loose"]
+        modes = Modes(*map(np.concatenate, zip(self.modes, new, strict=True)))
         order = np.argsort(-modes.log_mass, kind="stable")
-        left_out = np.exp(modes.log_share[order[limit:]]).sum()
-        self.is_crowded |= bool(left_out > policy.LUCKY_SHARE) and (
-            is_copy or not self.landscape.is_rugged
-        )
-        order = order[:limit]
         self.modes, self._notes = modes.take(order), np.append(self._notes, notes)[order]
+        is_kept = np.arange(len(order)) < policy.max_modes(self.landscape.dim, self.effort)
+        is_short = self._share_of(~is_kept) > policy.LUCKY_SHARE
+        self.is_crowded |= is_short and not self.landscape.is_rugged
+        is_kept[self._repeats()] = False
+        self.modes, self._notes = self.modes.take(is_kept), self._notes[is_kept]
+
+    def _repeats(self) -> np.ndarray:
+        """The rows of the ends that are still rising, but for a few that are most unlike.
+
+        In a large hierarchy they lie all along a few ridges, and chains will tell which are one.
+        """
+        rows = np.flatnonzero(self._notes["is_loose"][: self.num_heavy])
+        points = self.modes.position[:, self.landscape.coordinates]
+        points, chosen = points / (np.ptp(points[: self.num_heavy], axis=0) + 1), [0]
+        for _ in range(policy.MAX_LOOSE_ENDS if len(rows) else 0):
+            gaps = cdist(points[rows], points[chosen]).min(axis=1)
+            chosen += [rows[gaps.argmax()]] * bool(gaps.max() > policy.LOOSE_GAP)
+        return np.setdiff1d(rows, chosen)
 
     def _leaders(
         self, points: np.ndarray, heights: np.ndarray, hits: np.ndarray, are_real: bool = False
@@ -185,10 +217,11 @@ class Survey:
 
     def _scan(self, scanner: Scanner) -> float:
         """Scan through the heaviest modes that have not been, and cross them with others."""
-        landscape, count = self.landscape, policy.RUGGED_PARENTS
-        if self._notes["is_scanned"].any() and not self.landscape.is_rugged and landscape.is_small:
-            count = min(max(self.num_heavy, count), policy.SMOOTH_PARENTS)
-        if not (rows := np.flatnonzero(~self._notes["is_scanned"])[:count]).size:
+        landscape, rows = self.landscape, np.flatnonzero(~self._notes["is_scanned"])
+        count = policy.RUGGED_PARENTS
+        if self._notes["is_scanned"].any() and not landscape.is_rugged and landscape.is_small:
+            count = np.clip(np.sum(rows < self._num_leading), count, policy.SMOOTH_PARENTS)
+        if not (rows := rows[:count]).size:
             return 0.0
         self._notes["is_scanned"][rows], parents = True, self.modes.take(rows)
         others = self.modes.position[: policy.FEW_MODES]
@@ -210,7 +243,7 @@ class Survey:
     def _mirror(self) -> None:
         """Try every move on the heaviest mode, and those that suit it on all that matter."""
         landscape, symmetries = self.landscape, self._symmetries
-        if self._notes["is_mirrored"][: self.num_heavy].all():
+        if self._notes["is_mirrored"][: self._num_leading].all():
             return
         best = self.modes.take([0])
         images = symmetries.apply(symmetries.moves, best.position)[:, 0]
@@ -219,15 +252,41 @@ class Survey:
         if not self._notes["is_mirrored"][0]:
             self.visit(images[is_far & ~is_alike][: policy.new_modes_at_once(landscape.dim)])
         moves = [move for move, ok in zip(symmetries.moves, is_far & is_alike, strict=True) if ok]
-        while (rows := np.flatnonzero(~self._notes["is_mirrored"][: self.num_heavy])).size:
+        while (rows := np.flatnonzero(~self._notes["is_mirrored"][: self._num_leading])).size:
             self._notes["is_mirrored"][rows] = True
             if not moves or self.is_crowded:
                 return
             parents = self.modes.take(rows)
             images = symmetries.apply(moves, parents.position)
-            heights = landscape.heights(images)
-            is_alike = np.abs(heights - parents.height) < policy.SYMMETRY_HEIGHT
-            self._notes["hits"][rows] += is_alike.any(axis=0)
-            images, heights = images[is_alike], heights[is_alike]
-            is_new = cdist(images / best.width, self.modes.position / best.width).min(axis=1) > 0.5
-            self.admit(core.Summit(images[is_new], heights[is_new], None), is_copy=True)
+            gaps = np.abs((heights := landscape.heights(images)) - parents.height)
+            self._notes["hits"][rows] += np.any(gaps < policy.SYMMETRY_HEIGHT, axis=0)
+            which = np.argwhere(gaps < policy.SYMMETRY_HEIGHT)
+            scaled = images[*which.T] / best.width
+            is_new = cdist(scaled, self.modes.position / best.width).min(axis=1) > 0.5
+            which = which[is_new][~np.triu(cdist(*[scaled[is_new]] * 2) < 0.5, 1).any(axis=0)]
+            is_exact = gaps[*which.T] < 1e-6
+            if self._num_leading + len(which) > policy.max_modes(landscape.dim, self.effort):
+                self.is_crowded = True
+                return
+            for at, move in enumerate(moves):
+                self._copy(move, parents.take(which[is_exact & (which[:, 0] == at), 1]))
+            near = which[~is_exact].T
+            self.admit(core.Summit(images[*near], heights[*near], None), is_copy=True)
+
+    def _copy(self, move: Move, parents: Modes) -> None:
+        """Add the images of some modes under an exact symmetry."""
+        if not (count := len(parents.height)):
+            return
+
+        def image(points: np.ndarray) -> np.ndarray:
+            flat = points.reshape(-1, points.shape[-1])
+            return self._symmetries.apply([move], flat).reshape(points.shape)
+
+        position, mean, root = image(parents.position), image(parents.mean), parents.root
+        width = np.abs(image(parents.position + 1e-3 * parents.width) - position) * 1e3
+        if self.landscape.is_small:
+            root = (image(parents.mean[:, None] + 1e-3 * root) - mean[:, None]) * 1e3
+            width = 1 / np.linalg.norm(np.linalg.inv(root), axis=2)
+        notes = np.zeros(count, _NOTES)
+        notes["hits"], notes["is_scanned"] = 2, True
+        self._add(parents._replace(position=position, width=width, mean=mean, root=root), notes)

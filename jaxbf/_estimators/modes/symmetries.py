@@ -15,7 +15,12 @@ from scipy.special import log_expit
 from jaxbf._estimators import policy
 from jaxbf._model.readout import Block
 
-_NUMBERED = re.compile(r"(.*?)(\d+|(?<=_)[a-zA-Z])")
+# A label is a number or a letter that ends a name, or its last or first word.
+_NAME_PATTERNS = (
+    r"(?P<stem>.*?)(?P<label>\d+|[^\W_])",
+    r"(?P<stem>.+_)(?P<label>[^_]+)",
+    r"(?P<label>[^_]+)(?P<stem>_.+)",
+)
 
 
 class Move(NamedTuple):
@@ -34,7 +39,7 @@ class Symmetries:
         For each label of each set of labels, such as a component of a mixture, a mask of entries.
     """
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: Sequence[Block], centre: np.ndarray, spread: np.ndarray) -> None:
         self._blocks = blocks
         shapes = [b.constrained_shape if _is_simplex(b) else b.shape for b in blocks]
         self._stops = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
@@ -43,7 +48,8 @@ class Symmetries:
             own.reshape(shape)
             for own, shape in zip(np.split(self._order, self._stops[:-1]), shapes, strict=True)
         ]
-        groups = [*self._by_axis(), *self._by_name()]
+        self._named = [*self._by_name(), *self._by_prior(centre, spread)]
+        groups = [*self._by_axis(), *self._named]
         labels = [[np.isin(self._order, own) for own in group] for group in groups]
         self.units = [unit for group in labels for unit in group]
         sites = [np.isin(self._order, own) for own in self._entries]
@@ -80,14 +86,31 @@ class Symmetries:
 
     def _by_name(self) -> Iterator[list[np.ndarray]]:
         """For sites such as ``mu1``, ``mu2``, ``sd1`` and ``sd2``, each label's entries."""
-        stems: dict[tuple, dict[str, np.ndarray]] = defaultdict(dict)
+        for pattern in _NAME_PATTERNS:
+            stems: dict[tuple, dict[str, np.ndarray]] = defaultdict(dict)
+            for block, own in zip(self._blocks, self._entries, strict=True):
+                if match := re.fullmatch(pattern, block.name):
+                    stems[match["stem"], own.shape][match["label"]] = own.ravel()
+            for labels in dict.fromkeys(tuple(sorted(own)) for own in stems.values()):
+                if 1 < len(labels) <= policy.MAX_LABELS:
+                    alike = [own for own in stems.values() if tuple(sorted(own)) == labels]
+                    yield [np.concatenate([own[label] for own in alike]) for label in labels]
+
+    def _by_prior(self, centre: np.ndarray, spread: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """The same for any names, from sites with like priors, in the order of the model."""
+        kinds = defaultdict(list)
         for block, own in zip(self._blocks, self._entries, strict=True):
-            if match := _NUMBERED.fullmatch(block.name):
-                stems[match[1], own.shape][match[2]] = own.ravel()
-        for labels in dict.fromkeys(tuple(sorted(own)) for own in stems.values()):
-            if 1 < len(labels) <= policy.MAX_LABELS:
-                alike = [own for own in stems.values() if tuple(sorted(own)) == labels]
-                yield [np.concatenate([own[label] for own in alike]) for label in labels]
+            if own.size:
+                ranges = (f"{x[block.start]:.6g}" for x in (centre, spread))
+                kinds[own.shape, block.safe_range, *ranges].append(own.ravel())
+        for count, order in itertools.product(range(2, policy.MAX_UNNAMED_LABELS + 1), "CF"):
+            tables = [
+                np.stack(alike)[np.arange(len(alike)).reshape(count, -1, order=order)]  # type: ignore
+                for alike in kinds.values()
+                if len(alike) % count == 0
+            ]
+            if tables:
+                yield list(np.hstack([table.reshape(count, -1) for table in tables]))
 
     def _swap_axes(self, order: np.ndarray, length: int, pair: tuple, sites: Sequence) -> None:
         labels = np.arange(length)
@@ -104,7 +127,7 @@ class Symmetries:
                 yield order
 
     def _swaps_of_names(self) -> Iterator[np.ndarray]:
-        for group in self._by_name():
+        for group in self._named:
             weights = [own for own in self._entries if own.shape == (len(group),)]
             for chosen, (a, b) in itertools.product([weights, []], _pairs(len(group))):
                 order = self._order.copy()
