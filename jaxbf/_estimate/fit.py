@@ -204,8 +204,10 @@ def _sample(job: Job, part: Part) -> _Draws:
         if findings := surveys.survey_for_fit(job, block, chains.climbs):
             survey = findings.survey
             if survey.num_heavy > 1 or (survey.landscape.density.is_rough and findings.has_mixture):
-                positions, *rest = draw_in_proportion(job, part.cells, findings, num_samples)
-                return _Draws(positions, np.zeros(positions.shape[:2], bool), *rest)
+                positions, notes, problems = draw_in_proportion(
+                    job, part.cells, findings, num_samples
+                )
+                return _Draws(positions, np.zeros(positions.shape[:2], bool), notes, problems)
             chains = block.put_each([findings.chains(job, 0)])
             modes = describe_modes(job, part.cells, survey.modes.position, findings.log_share)
     for _ in range(policy.MAX_REPAIRS + 1):

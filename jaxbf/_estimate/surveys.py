@@ -114,8 +114,8 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
     if batch.rows[0] in anchors.findings:
         return _dispatch(job, anchors, batch, {0: anchors.findings[batch.rows[0]]})
     if given is not None:
-        seeds = starts.last_draws(job, given)
-        surveys = survey_block(job, block, batch.chains.climbs, block.active * Doubt.MASS, seeds)
+        last = starts.last_draws(job, given)
+        surveys = survey_block(job, block, batch.chains.climbs, block.active * Doubt.MASS, last)
         surveys = {at: survey for at, survey in surveys.items() if not is_ordinary(survey)}
         return _dispatch(job, anchors, batch, _fitted(surveys))
     doubts = find_doubts(job, block, batch.chains.climbs)
@@ -215,6 +215,8 @@ def follow_modes(
 def _fitted(surveys: Mapping[int, Survey]) -> dict[int, Findings]:
     findings = {at: Findings(survey) for at, survey in surveys.items()}
     for own in findings.values():
+        if own.survey.has_neck:
+            non_centre(own.survey.landscape.density)
         own.fit()
     return findings
 

@@ -61,8 +61,9 @@ def settings_of(job: Job) -> Thermodynamic:
 
 def along(is_reference: bool) -> Estimator:
     """The path from a fitted reference, or from the prior."""
-    fns = (functools.partial(fn, is_reference=is_reference) for fn in (_prepare, _init, _extend))
-    return Estimator(REFERENCED if is_reference else TEMPERED, *fns, _result)
+    prepare = functools.partial(_prepare, is_reference=is_reference)
+    init, extend = (functools.partial(fn, is_reference=is_reference) for fn in (_init, _extend))
+    return Estimator(REFERENCED if is_reference else TEMPERED, prepare, init, extend, _result)
 
 
 def _prepare(job: Job, block: Block, is_reference: bool) -> None:

@@ -111,7 +111,7 @@ class Landscape:
 
         Past a stretch of noise, errors can cancel exactly, and leave a smooth but false density.
         """
-        return self._scatters(_way(origin, points)).any(axis=1)
+        return np.any(self._scatters(_way(origin, points)), axis=1)
 
     def fence_off_noise(self, points: np.ndarray, mode: np.ndarray) -> bool:
         """Move the `limits` in, to before any noise between a mode and (n, dim) points.

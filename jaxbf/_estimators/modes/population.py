@@ -212,7 +212,8 @@ def _weigh_modes(modes: Modes, tried: NormalMixture, trial: _Trial) -> np.ndarra
     log_share, dim = modes.log_share, modes.mean.shape[1]
     count = int(np.sum(log_share > -policy.negligible_rough_mass(dim)))
     heavy, rows = modes.take(slice(count)), trial.weights > 0
-    own = NormalMixture.of(*[np.exp(heavy.log_share)] * 2, heavy.mean, heavy.root)
+    shares = np.exp(heavy.log_share)
+    own = NormalMixture.of(shares, shares, heavy.mean, heavy.root)
     parts = own.evaluate(trial.points[rows])[1]
     # Chance gave some components more draws than their share.
     weights = trial.weights * (trial.parts @ (tried.share / (trial.parts.mean(axis=0) + 1e-300)))

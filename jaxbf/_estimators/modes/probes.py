@@ -52,7 +52,7 @@ def follow_ridges(landscape: Landscape, mixture: NormalMixture, log_ml: float) -
         bare = np.flatnonzero(log_weights > math.log(policy.RIDGE_WEIGHT))
         if not len(bare := bare[np.argsort(-heights[bare])][:_NUM_PROBED]):
             break
-        local, kept = landscape.approximate(ends[bare], heights[bare]), []
+        local, kept = landscape.approximate(ends[bare], heights[bare]), list[int]()
         for at in np.flatnonzero(local.log_mass - log_ml > least):
             # Several steps may have come to the same place.
             noise = (np.vstack([found[1], local.mean[kept]]) - local.mean[at]) @ np.linalg.inv(

@@ -25,6 +25,8 @@ class Survey:
     waypoints
         The distinct ends of the first climbs, and their heights. Mass can lie where a climb slowed
         down, even if there is no top.
+    has_neck
+        Whether a climb went down the neck of a funnel, around which there is mass but no mode.
     is_crowded
         Whether there are too many modes to list, or a ridge on which climbs end anywhere.
     """
@@ -43,6 +45,9 @@ class Survey:
             :2
         ]
         self.admit(climbs.ends)
+        in_neck = climbs.ends.log_density > outside_necks(climbs.ends, landscape.density)
+        floor = self.modes.height.max(initial=-np.inf) - policy.negligible_height(landscape.dim)
+        self.has_neck = bool(np.any(climbs.ends.log_density[in_neck] > floor))
 
     @property
     def has_noise(self) -> bool:
@@ -120,7 +125,7 @@ class Survey:
             is_real &= ~landscape.is_noise(points, self.centre)
         self._noise_height = heights.max(where=~is_real, initial=self._noise_height)
         points, heights, hits = self._leaders(
-            *(x[is_real] for x in (points, heights, hits[best])), True
+            points[is_real], heights[is_real], hits[best][is_real], are_real=True
         )
         if not len(points):
             return
@@ -220,7 +225,7 @@ class Survey:
         landscape, rows = self.landscape, np.flatnonzero(~self._notes["is_scanned"])
         count = policy.RUGGED_PARENTS
         if self._notes["is_scanned"].any() and not landscape.is_rugged and landscape.is_small:
-            count = np.clip(np.sum(rows < self._num_leading), count, policy.SMOOTH_PARENTS)
+            count = min(max(int(np.sum(rows < self._num_leading)), count), policy.SMOOTH_PARENTS)
         if not (rows := rows[:count]).size:
             return 0.0
         self._notes["is_scanned"][rows], parents = True, self.modes.take(rows)
