@@ -57,7 +57,9 @@ def lowered(monkeypatch):
     return kernels
 
 
-@pytest.mark.parametrize("method", host_work.METHODS)
+@pytest.mark.parametrize(
+    "method", ["default", "bridge", pytest.param("thermodynamic", marks=pytest.mark.slow)]
+)
 def test_a_further_cell_costs_the_host_little_and_every_program_lowers(lowered, method):
     line = bf.Model(models.coin), "a", (1, 10), host_work.METHODS[method]
     curve = host_work.sweep_of(*line, 129)()
@@ -70,6 +72,7 @@ def test_a_further_cell_costs_the_host_little_and_every_program_lowers(lowered, 
     assert kernel in lowered
 
 
+@pytest.mark.slow
 def test_a_pool_of_fixed_length_chains_lowers(lowered, started):
     scales = np.linspace(1, 1.2, 8)
     curve = bf.sensitivity(bf.Model(means), grid={"scale": scales}, sampler=VECTORIZED, seed=1)
@@ -117,6 +120,7 @@ def test_nuts_takes_over_where_they_are_too_short(monkeypatch, started):
     assert [name for name, *_ in started] == ["HMC bridge", "bridge"]
 
 
+@pytest.mark.slow
 def test_a_straggler_goes_on_in_a_narrow_block(monkeypatch):
     widths, extend = [], loop._extend
 

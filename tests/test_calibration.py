@@ -23,6 +23,7 @@ def test_error_bars_are_honest(method):
 
 
 @pytest.mark.parametrize("name", ["radon", "autoregression", "two_clusters", "imputation"])
+@pytest.mark.slow
 def test_numpyro_idioms_run_unchanged(name):
     bridge, path, gap = gallery.both_ways(gallery.make_models()[name])
     assert abs(gap) < 4

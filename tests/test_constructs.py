@@ -66,6 +66,7 @@ def test_steps_that_change_nothing(name):
     agrees(estimate(through(STEPS[name])), normal_mean_log_ml())
 
 
+@pytest.mark.slow
 def test_chains_through_a_while_loop():
     def model():
         pair = by_iteration(sample("a", dist.Normal())) + sample("b", dist.Normal().expand([2]))
@@ -167,6 +168,7 @@ def decay(throw):
     return model
 
 
+@pytest.mark.slow
 def test_a_solver_that_fails_at_wild_values():
     with pytest.raises(bf.ModelError, match=r"maximum number of solver steps.*throw=False"):
         estimate(decay(throw=True))

@@ -63,6 +63,7 @@ def test_four_devices(tmp_path):
         check(tmp_path / f"{name}0.nc")
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -65,6 +65,7 @@ def test_reading_times(public_data):
     assert np.abs(curve.log_ml - curve.log_bf - models.READING_NULL).max() < 4 * 0.01
 
 
+@pytest.mark.slow
 def test_n400(public_data):
     result = bf.bayes_factor(*models.n400_formula(public_data("n400")), seed=1)
     agrees(result, models.N400_LOG_BF[5], reference_error=0.01)

@@ -44,6 +44,7 @@ def test_settings_of_chains_get_chains(options):
     assert result.method.startswith("bridge")
 
 
+@pytest.mark.slow
 def test_under_vmap():
     options = {"sampler": bf.NUTS(chain_method="vectorized"), "share_draws": False, "seed": 1}
     curve = bf.sensitivity(bf.Model(normal_mean), grid={"scale": SCALES}, **options)

@@ -115,6 +115,7 @@ def test_a_cell_learns_of_its_neighbours_modes():
     agrees(curve, np.logaddexp(0, 7 + 3 * stats.norm.logpdf(1.5, 0, np.hypot(1, widths))))
 
 
+@pytest.mark.slow
 def test_modes_under_vmap():
     sampler, scales = bf.NUTS(chain_method="vectorized"), [9.0, 9.5, 50.0]
     curve = bf.sensitivity(hard.heights(), grid={"scale": scales}, sampler=sampler, seed=1)

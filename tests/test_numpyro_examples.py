@@ -450,6 +450,7 @@ def log_integral_over_square(log_density_fn):
     return special.logsumexp(values, b=np.outer(weights, weights))
 
 
+@pytest.mark.slow
 def test_marginal_likelihood_of_a_hidden_markov_model():
     presses = np.array([[0.8, 0.3], [0.1, 0.6]])
     model = EXAMPLES["hmm_enum/plain"].fix(presses=presses)
@@ -463,6 +464,7 @@ def test_marginal_likelihood_of_a_hidden_markov_model():
     agrees(bf.marginal_likelihood(model, seed=1), log_integral_over_square(log_joint))
 
 
+@pytest.mark.slow
 def test_marginal_likelihood_of_recaptures():
     model = EXAMPLES["capture_recapture/constant"]
     truth = log_integral_over_square(lambda *both: constant_survival(model.inputs["seen"], *both))

@@ -151,6 +151,7 @@ def test_a_cell_does_not_depend_on_its_place_in_the_grid():
     assert list(forward[1:]) == list(backward[::-1])
 
 
+@pytest.mark.slow
 def test_errors_of_reweighted_cells_match_their_scatter():
     model, scales = bf.Model(eight_schools), np.geomspace(0.5, 50, 8)
     truth = [schools_log_ml(scale) for scale in scales]

@@ -111,6 +111,7 @@ def test_simulating_binomial_counts():
     assert (counts.mean(), counts.var()) == pytest.approx((2.5, 1.25), abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_formula_is_fitted_to_what_was_simulated():
     full = mixed()
     result = bf.design_analysis(

@@ -174,6 +174,7 @@ def test_refused(name):
         estimate(fn)
 
 
+@pytest.mark.slow
 def test_priors_that_look_odd_and_are_proper():
     def model(high=np.inf):
         shift = transforms.AffineTransform(1.0, 2.0)

@@ -10,6 +10,7 @@ from jaxbf._estimate import loop
 from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.surveys import Findings
 from jaxbf._estimators import policy
+from jaxbf._estimators.contract import BRIDGED
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells
 from jaxbf.core._mixtures import DEGREES
@@ -36,7 +37,8 @@ def draw_in_proportion(
     while anchors.want(rows, goal) or anchors.want_variance(rows, job.precision**2):
         loop.run(job, anchors)
     draws = anchors.kept(0).draws.reshape(job.num_chains, -1, cell.density.dim)[:, :num_samples]
-    found = {"sampler": "NUTS in each mode" if anchors.splits else "parallel tempering"}
+    sampler = "NUTS" if anchors.column("route")[0] == BRIDGED else "parallel tempering"
+    found = {"sampler": sampler + " in each mode" * bool(anchors.splits)}
     problems = tuple(problem.text for problem in anchors.problems(rows).get(0, ()))
     return draws, found | list_modes(job, cell, anchors, 0), problems
 

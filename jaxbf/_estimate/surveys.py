@@ -102,7 +102,9 @@ def is_ordinary(survey: Survey) -> bool:
     """Whether it found one mode and nothing else, so that any estimator will do."""
     density = survey.landscape.density
     is_rough = density.is_rough and survey.landscape.is_small and not density.centred
-    return len(survey.modes.height) == 1 and not (is_rough or survey.has_noise)
+    return len(survey.modes.height) == 1 and not (
+        is_rough or survey.has_noise or survey.is_unsettled
+    )
 
 
 def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | None) -> None:

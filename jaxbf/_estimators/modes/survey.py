@@ -25,8 +25,6 @@ class Survey:
     waypoints
         The distinct ends of the first climbs, and their heights. Mass can lie where a climb slowed
         down, even if there is no top.
-    has_neck
-        Whether a climb went down the neck of a funnel, around which there is mass but no mode.
     is_crowded
         Whether there are too many modes to list, or a ridge on which climbs end anywhere.
     """
@@ -41,21 +39,26 @@ class Survey:
         self._notes, self._noise_height = np.zeros(0, _NOTES), -np.inf
         self._scanner: Scanner | None = None
         self._symmetries = Symmetries(landscape.density.blocks, climbs.centre, climbs.spread)
-        self.waypoints = self._leaders(*climbs.ends[:2], np.isfinite(climbs.ends.log_density) * 1)[
-            :2
-        ]
-        self.admit(climbs.ends)
-        in_neck = climbs.ends.log_density > outside_necks(climbs.ends, landscape.density)
-        floor = self.modes.height.max(initial=-np.inf) - policy.negligible_height(landscape.dim)
-        self.has_neck = bool(np.any(climbs.ends.log_density[in_neck] > floor))
+        self._first_ends = ends = climbs.ends
+        self.waypoints = self._leaders(*ends[:2], np.isfinite(ends.log_density).astype(int))[:2]
+        self.admit(ends)
 
     @property
     def has_noise(self) -> bool:
         """Whether rounding errors somewhere would pass for mass."""
-        floor = self.modes.height.max(initial=-np.inf) - policy.negligible_height(
-            self.landscape.dim
-        )
-        return self._noise_height > floor
+        return self._noise_height > self._least_height
+
+    @property
+    def has_neck(self) -> bool:
+        """Whether a climb went down a funnel's neck, around which there is mass but no mode."""
+        heights = self._first_ends.log_density
+        is_in_neck = heights > outside_necks(self._first_ends, self.landscape.density)
+        return bool(np.any(heights[is_in_neck] > self._least_height))
+
+    @property
+    def _least_height(self) -> float:
+        top = self.modes.height.max(initial=-np.inf)
+        return top - policy.negligible_height(self.landscape.dim)
 
     @property
     def num_heavy(self) -> int:
@@ -99,11 +102,9 @@ class Survey:
             is_lucky = self._share_of(self._notes["hits"] == 1) > policy.LUCKY_SHARE
             if num_quiet >= (1 + self.landscape.is_rugged) * self.effort + 2 * is_lucky:
                 break
-        is_open = share > policy.UNSETTLED_SHARE
-        self.is_unsettled = self.landscape.is_rugged and (
-            is_open or unresolved > policy.MAX_UNRESOLVED
-        )
-        self.is_crowded |= is_open and not self.landscape.is_rugged
+        is_open, is_rugged = share > policy.UNSETTLED_SHARE, self.landscape.is_rugged
+        self.is_unsettled |= is_rugged and (is_open or unresolved > policy.MAX_UNRESOLVED)
+        self.is_crowded |= is_open and not is_rugged
 
     def admit(self, ends: core.Summit, is_copy: bool = False) -> None:
         """Take in the ends of climbs. A copy is the mirror image of a mode that is known."""
