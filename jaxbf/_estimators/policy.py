@@ -363,9 +363,10 @@ STEP_SIZE_QUANTILE = 0.35
 """Of the chains' step sizes on a rung: below the median, for the chains in narrower modes."""
 
 
-def max_path_length(is_reference: bool) -> float:
-    """On the long path from the prior, swaps move a state further than long trajectories do."""
-    return math.inf if is_reference else 32
+def max_path_length(is_reference: bool, dim: int) -> float:
+    """On the path from the prior among many parameters, swaps move a state further than long
+    trajectories do. Among a few, those cost little, and heavy tails need them."""
+    return math.inf if is_reference or dim < MIN_HMC_DIM else 32
 
 
 # --- Grids ---

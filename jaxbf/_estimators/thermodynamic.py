@@ -94,7 +94,7 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int, is_reference
 def _extend(
     job: Job, block: Block, state: State, remaining: np.ndarray, is_reference: bool
 ) -> Step:
-    longest = policy.max_path_length(is_reference)
+    longest = policy.max_path_length(is_reference, block.cells.density.dim)
     ladders, seen = _sweep(job, block, *state[:3], SEGMENT, max_length=longest)
     totals, monitor, draws = block.map(
         _add, state.totals, state.monitor, state.base, ladders, seen, density=block.cells.density
@@ -141,7 +141,10 @@ def _tune(
 ) -> core.Ladder:
     """Adapt scales, step sizes and rungs in rounds, until the ladder stops moving."""
     settings, moving, room = settings_of(job), block, _room_for(job, num_rungs)
-    longest, sizes = policy.max_path_length(is_reference), np.full(block.cells.size, num_rungs)
+    longest, sizes = (
+        policy.max_path_length(is_reference, block.cells.density.dim),
+        np.full(block.cells.size, num_rungs),
+    )
     least = policy.MIN_REFERENCE_ROUNDS if is_reference else policy.MIN_PRIOR_ROUNDS
     for number in range(policy.MAX_LADDER_ROUNDS):
         count, tuning = min(16 << number // 2, SEGMENT), {"max_length": min(8 * 2**number, longest)}
