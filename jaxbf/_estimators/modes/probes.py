@@ -58,7 +58,7 @@ def follow_ridges(landscape: Landscape, mixture: NormalMixture, log_ml: float) -
             noise = (np.vstack([found[1], local.mean[kept]]) - local.mean[at]) @ np.linalg.inv(
                 local.root[at]
             )
-            kept += [at] * bool(np.all(np.sum(noise**2, axis=1) > 1))
+            kept += [int(at)] * bool(np.all(np.sum(noise**2, axis=1) > 1))
         local, moves = local.take(kept), (ends - points)[bare[kept]]
         new = np.exp(np.minimum(local.log_mass - log_ml, 0)), local.mean, local.root
         unseen.extend(new[0][log_weights[bare[kept]] > math.log(policy.UNSEEN_WEIGHT)])
