@@ -55,7 +55,7 @@ def test_a_formula_and_its_null():
 def test_finished_estimates_keep_their_priors_and_their_doubts():
     with pytest.warns(bf.ReliabilityWarning):
         doubtful = bf.marginal_likelihood(
-            bf.Model(two_modes), method=bf.Bridge(max_draws=1), precision=1e-9, seed=1
+            bf.Model(two_modes), method=bf.Bridge(max_draws=1), precision=1e-30, seed=1
         )
         text = bf.bayes_factor(doubtful, bf.Model(two_modes).fix(x=6)).methods_sentence()
     assert "x ~ Normal(0, 5)" in text

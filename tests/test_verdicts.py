@@ -55,7 +55,7 @@ def test_a_spent_budget_is_reported():
 def test_a_flag_travels_into_the_ratio():
     with pytest.warns(bf.ReliabilityWarning, match="budget"):
         doubtful = bf.marginal_likelihood(
-            bf.Model(two_modes), method=bf.Bridge(max_draws=1), precision=1e-9, seed=1
+            bf.Model(two_modes), method=bf.Bridge(max_draws=1), precision=1e-30, seed=1
         )
     with pytest.warns(bf.ReliabilityWarning, match="two_modes: The budget"):
         assert not bf.bayes_factor(doubtful, bf.Model(two_modes).fix(x=6)).reliable
