@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbf._engine import Block
+from jaxbf._engine import Block, pad
 from jaxbf._estimators import importance, policy
 from jaxbf._estimators.contract import Step
 from jaxbf._estimators.job import Job
@@ -36,7 +36,7 @@ class State(NamedTuple):
 
 def padded(mixture: NormalMixture, count: int) -> NormalMixture:
     """The same distribution, with so many components."""
-    rows = np.minimum(np.arange(count), len(mixture.share) - 1)
+    rows = pad(np.arange(len(mixture.share)), count)
     copies = np.bincount(rows)[rows]
     mixture = NormalMixture(*(field[rows] for field in mixture))
     return mixture._replace(share=mixture.share / copies, mass=mixture.mass / copies)

@@ -153,7 +153,7 @@ climbs, it goes on for longer; and if the last round brings the third, it has no
 SCAN_POINTS, MAX_SCAN_POINTS, MAX_UNRESOLVED = 128, 2**16, 0.01
 """A scan's first points and its budget, and the share of the prior that it may leave too coarse."""
 STEPPED_SHARE = 0.2
-"""Of those evaluations, where a climb may only be closing in on the edge of a step."""
+"""Of a climb's evaluations, where it may only be closing in on the edge of a step."""
 LARGE_PEAK = 0.02
 """Among very many peaks, the share from which one must be found, and not left to chance."""
 MIN_RUGGED_TURNS = 8
@@ -166,6 +166,7 @@ MAX_LABELS, MAX_MOVES, SYMMETRY_HEIGHT = 32, 256, 5.0
 """The longest axis whose entries are swapped, the swaps and flips that are tried, and the most
 that one may change the height by and still count as a symmetry."""
 MAX_UNNAMED_LABELS = 6
+"""The most components among which sites with like priors are dealt out, to be swapped."""
 LOOSE_GAIN, MAX_LOOSE_ENDS, LOOSE_GAP = 1e-3, 5, 0.3
 """Among many parameters: the gain that shows a climb to be unfinished, how many such ends get
 chains, and how far apart they must be, as a share of the range of all."""
@@ -217,6 +218,7 @@ RIDGE_STEPS, RIDGE_WEIGHT, MAX_RIDGE_COMPONENTS = 30, 4.0, 128
 """The evaluations in a climb back on to a ridge, the weight there that calls for a component, and
 the components that one round may add."""
 RIDGE_TAIL_COMPONENTS = 20
+"""A ridge is followed until this many of its components would hold no mass to speak of."""
 MAX_RETRIED_DIM = 6
 """With so few parameters, a mixture is quicker than chains where one normal proposal has failed."""
 METROPOLIS_THINNING = 8

@@ -91,7 +91,7 @@ def fit_population(survey: Survey) -> Population | None:
     draws = resample(trial.points, trial.weights, 1024)
     if not is_good or survey.is_crowded:
         return Population(None, floor, draws, survey.modes.log_share)
-    return Population(mixture, floor, draws, _weigh_modes(survey.modes, tried, trial))
+    return Population(mixture, floor, draws, _weigh_modes(survey, tried, trial))
 
 
 def _from_modes(survey: Survey) -> NormalMixture:
@@ -207,10 +207,9 @@ def _patch(mixture: NormalMixture, trial: _Trial, *probes: np.ndarray) -> Normal
     return NormalMixture.of(*map(np.concatenate, zip(mixture[:4], new, strict=True)))
 
 
-def _weigh_modes(modes: Modes, tried: NormalMixture, trial: _Trial) -> np.ndarray:
+def _weigh_modes(survey: Survey, tried: NormalMixture, trial: _Trial) -> np.ndarray:
     """The log share of the mass that lies nearest to each mode, with joined modes as one."""
-    log_share, dim = modes.log_share, modes.mean.shape[1]
-    count = int(np.sum(log_share > -policy.negligible_rough_mass(dim)))
+    modes, count = survey.modes, survey.num_heavy
     heavy, rows = modes.take(slice(count)), trial.weights > 0
     shares = np.exp(heavy.log_share)
     own = NormalMixture.of(shares, shares, heavy.mean, heavy.root)
@@ -224,4 +223,4 @@ def _weigh_modes(modes: Modes, tried: NormalMixture, trial: _Trial) -> np.ndarra
     labels = connected_components(is_joined, directed=False)[1]
     totals = np.zeros(count)
     totals[np.unique(labels, return_index=True)[1]] = np.bincount(labels, mass) + 1e-300
-    return np.append(np.log(totals), log_share[count:])
+    return np.append(np.log(totals), modes.log_share[count:])
