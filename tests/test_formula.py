@@ -130,7 +130,7 @@ def dense_moments():
 @pytest.mark.parametrize("integrated", ["all", "largest", "none"])
 def test_each_path_against_the_dense_normal_density(monkeypatch, integrated):
     if integrated == "largest":
-        monkeypatch.setattr("jaxbf._formula.collapsed.MAX_SCHUR_WORK", 0)
+        monkeypatch.setattr("jaxbf._formula.likelihood.collapsed.MAX_SCHUR_WORK", 0)
     if integrated == "none":
         monkeypatch.setattr("jaxbf._formula.build.cross_products", lambda *_: None)
     model = bf.formula(TEXT, DATA, priors=B)

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxbf as bf
-from jaxbf._formula.families import round_as_r
+from jaxbf._formula.likelihood.families import round_as_r
 
 BRMS = json.loads((Path(__file__).parent / "brms" / "designs.json").read_text())
 DATA = pd.DataFrame(BRMS["data"]).astype(

@@ -12,7 +12,7 @@ from numpyro.infer.util import log_density
 from scipy import special, stats
 
 import jaxbf as bf
-from jaxbf._formula.families import FAMILIES
+from jaxbf._formula.likelihood.families import FAMILIES
 from tests.oracles import agrees
 from tests.test_formula import BRMS_CASES, DATA, B
 

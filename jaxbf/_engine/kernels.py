@@ -224,18 +224,22 @@ def bridge(
 
 
 def log_joint(
-    density: Density, args: Sequence[Any], rows: tuple, *, batch_size: int
+    density: Density, args: Sequence[Any], rows: tuple, *, batch_size: int, is_checked: bool = True
 ) -> tuple[Any, dict[str, Any], Any]:
     """At rows of points, the log of prior times likelihood, `Inspection.clamped`, and the prior."""
-    early_fn, late_fn = density.graph.stages(JOINT, [0])
-    shared = early_fn(jnp.zeros(density.dim), *args)
 
-    def at_point(point: Any) -> Any:
-        log_prior, log_likelihood = late_fn(*shared, point)
-        clamped = density.graph.function("clamped")(point, *args)[0]
-        return log_prior + log_likelihood, clamped, log_prior
+    def combine(terms: Sequence[Any]) -> Any:
+        log_prior, log_likelihood, *flags = terms
+        clamped = dict(zip(sorted(density.graph.shapes["clamped"]), flags, strict=True))
+        return log_prior + log_likelihood, clamped if is_checked else {}, log_prior
 
+    at_point = density.staged(args, (*JOINT, "clamped"), combine)
     return jax.lax.map(batchable(density, at_point), rows[0], batch_size=batch_size)
+
+
+def gradients(density: Density, args: Sequence[Any], rows: tuple) -> Any:
+    """The log joint and its gradient at rows of points."""
+    return jax.lax.map(jax.value_and_grad(density.log_joint(args)), rows[0])
 
 
 def weigh(
@@ -247,16 +251,17 @@ def weigh(
     *,
     columns: tuple[int, ...],
     batch_size: int,
+    names: tuple[str, ...],
 ) -> tuple[core.SegmentWeights, Any, Any]:
-    """Evaluate many cells at the same draws. What no cell changes is computed once.
+    """Sum some results for many cells at the same draws. What no cell changes is computed once.
 
     The arguments at ``columns`` have a row for each cell, and the first ``count`` are evaluated,
     ``batch_size`` at a time. Returns the weights (cell, segment), whether each was finite
     throughout, and the log densities (cell, segment, draw) of the first few cells.
     """
-    early_fn, late_fn = density.graph.stages(JOINT, [at + 1 for at in columns])
+    early_fn, late_fn = density.graph.stages(names, [at + 1 for at in columns])
     early_fn = batchable(density, early_fn)
-    if density.graph.lapack_ndim(JOINT, after=[at + 1 for at in columns]):
+    if density.graph.lapack_ndim(names, after=[at + 1 for at in columns]):
         late_fn = batchable(density, late_fn)
     first = [arg[0] if at in columns else arg for at, arg in enumerate(args)]
     num_cells, group = len(args[columns[0]]), batch_size

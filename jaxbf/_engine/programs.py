@@ -103,7 +103,11 @@ class Programs:
         return _fit(2**22 if self.engine.accelerated else 2**18, size, most)
 
     def inspect(self, density: Density, explain: bool = False) -> Kernel:
-        width = _fit(2**23 if self.engine.accelerated else 2**16, _footprint(density), 1024)
+        # Each lane checks the data, which can be far larger than what an evaluation touches.
+        size = max(
+            [_footprint(density), *(density.graph.shapes[n][0].size for n in density.observed)]
+        )
+        width = _fit(2**23 if self.engine.accelerated else 2**16, size, 1024)
         return Kernel(kernels.inspect, (("explain", explain),), max(width, 2), effort=0)
 
     def screen(self, cells: Cells, position: np.ndarray) -> np.ndarray:
@@ -143,12 +147,20 @@ class Programs:
         options = {"num_proposals": num_proposals, "warp": warp, "batch_size": batch_size}
         return self._lanes(kernels.bridge, NUM_FOLDS, 1, **options)
 
-    def points(self, block: Block) -> LaneKernel:
-        """For the log joint at rows of points."""
+    def points(self, block: Block, is_checked: bool = False) -> LaneKernel:
+        """For the log joint at rows of points. Quadrature is dear to check, so that is optional."""
         density = block.cells.density
-        batch_size = self._share(block, 1, 8 * _footprint(density), POINTS)
+        options = {
+            "batch_size": self._share(block, 1, 8 * _footprint(density), POINTS),
+            "is_checked": is_checked or not density.has_quadrature,
+        }
         effort = int(density.graph.work(JOINT, [0])[0] > 2**9)
-        return LaneKernel(kernels.log_joint, POINTS, (("batch_size", batch_size),), effort)
+        return LaneKernel(kernels.log_joint, POINTS, (*options.items(),), effort)
+
+    def gradients(self, block: Block) -> LaneKernel:
+        """For a few points in each call, as many as make the call itself cost little."""
+        work = block.cells.density.graph.work(JOINT, [0])[0]
+        return LaneKernel(kernels.gradients, max(_fit(2**20, work, 32), 4))
 
     def _share(self, block: Block, num_lanes: int, size: int, most: int) -> int:
         """`_batch`, where under ``vmap`` all the lanes of a block share the device."""
@@ -158,13 +170,29 @@ class Programs:
         return _fit(budget, block.width * num_lanes * size, most)
 
     def weigh(
-        self, cells: Cells, start: int, stop: int, segments: np.ndarray, log_mixture: np.ndarray
+        self,
+        cells: Cells,
+        start: int,
+        stop: int,
+        segments: np.ndarray,
+        log_mixture: np.ndarray,
+        is_relative: bool,
     ) -> tuple[Kernel, Cells, tuple]:
-        """The kernel and its inputs for some cells, which all lanes share, at bundles of draws."""
+        """The kernel and its inputs for some cells, which all lanes share, at bundles of draws.
+
+        If only ratios between cells are wanted, a likelihood that all have in common is left out.
+        """
+        reaching = cells.density.graph.inputs_reaching(JOINT[1:], {})
+        is_common = not any(at + 1 in reaching for at in cells.varying)
+        names = JOINT[:1] if is_relative and is_common else JOINT
         largest = cells.density.graph.work(JOINT, after=[at + 1 for at in cells.varying])[1]
         chunk = self.chunk(len(segments) * BUNDLE)
         group = _fit(2**22 if self.engine.accelerated else 2**14, SEGMENT * largest, chunk // 8)
-        options = (("columns", tuple(sorted(cells.varying))), ("batch_size", group))
+        options = (
+            ("columns", tuple(sorted(cells.varying))),
+            ("batch_size", group),
+            ("names", names),
+        )
         size = SEGMENT * max(group * largest, _footprint(cells.density))
         rows = pad(np.arange(start, stop), chunk)
         shared = replace(cells.take(rows), varying=frozenset(), size=len(segments))
@@ -172,7 +200,12 @@ class Programs:
         return Kernel(kernels.weigh, options, self._width(size, 64)), shared, lanes
 
     def weigh_cells(
-        self, cells: Cells, segments: np.ndarray, log_mixture: np.ndarray, raw: bool = False
+        self,
+        cells: Cells,
+        segments: np.ndarray,
+        log_mixture: np.ndarray,
+        is_relative: bool,
+        raw: bool = False,
     ) -> Any:
         """Evaluate every cell at (segment, draw, dim) draws.
 
@@ -190,7 +223,7 @@ class Programs:
 
         pieces = []
         for start in range(0, cells.size, step):
-            program = self.weigh(cells, start, min(start + step, cells.size), *bundles)
+            program = self.weigh(cells, start, min(start + step, cells.size), *bundles, is_relative)
             pieces.append(jax.tree.map(tidy, self.engine.run(*program, select)))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: cells.size], *pieces)
 

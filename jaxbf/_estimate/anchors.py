@@ -54,6 +54,8 @@ class KeptDraws(NamedTuple):
         Each segment's part in the error of ``log_ml``.
     draw_density
         The distribution of the draws, or ``None`` for the posterior.
+    log_weights : (segment, draw)
+        If the draws stand for the posterior only with weights: those of all, kept or not.
     """
 
     draws: np.ndarray
@@ -62,6 +64,7 @@ class KeptDraws(NamedTuple):
     log_ml: float
     variance: float
     num_draws: float
+    log_weights: np.ndarray | None = None
 
 
 @dataclass(eq=False)
@@ -165,12 +168,17 @@ class Anchors:
         self.wanted[rows] = np.maximum(self.wanted[rows], stage)
         return bool(len(rows)) or has_parts
 
-    def want_variance(self, rows: np.ndarray, allowed: float) -> bool:
-        """`want` the draws that bring each of these cells to a variance."""
-        ratios = self.column("variance")[rows] / allowed
+    def want_variance(self, rows: np.ndarray, allowed: float, variance: Any = None) -> bool:
+        """`want` the draws that bring each cell's variance, or the one given for it, to a limit."""
+        ratios = (self.column("variance")[rows] if variance is None else variance) / allowed
         return self.want(
             rows, np.where(ratios > 1, ratios / policy.MARGIN, 0) * self.num_draws[rows]
         )
+
+    def want_as_many(self, rows: np.ndarray, leaders: np.ndarray) -> bool:
+        """`want` as many draws as any of the leaders has, or is to have."""
+        goal = np.maximum(self.wanted, self.num_draws)[leaders].max()
+        return self.want(rows, np.full(len(rows), goal) * (self.wanted[rows] < goal))
 
     def restart(self, rows: np.ndarray, estimator: str) -> None:
         """Discard any draws, and go on with this estimator."""
@@ -202,7 +210,9 @@ class Anchors:
         if row in self.splits:
             return self.splits[row].kept()
         (batch, at), (segments, terms) = self._find(row), self._segments[row]
-        draws, variance = np.stack(segments, axis=1), self.column("variance")[row]
+        # Weighted draws stay in the order of their weights.
+        draws = np.stack(segments, axis=int(self.log_weights(row) is None))
+        variance = self.column("variance")[row]
         influence = np.zeros(draws.shape[:2])
         if terms:
             influence = bridge_influence(np.stack(terms, axis=1))
@@ -211,12 +221,20 @@ class Anchors:
         density = lone.fetch(self.estimators[batch.estimator].draw_density(batch.state))
         return KeptDraws(
             draws.reshape(-1, *draws.shape[2:]),
-            influence[:, : len(segments)].ravel(),
+            influence[:, : draws.shape[1]].ravel(),
             jax.tree.map(lambda x: x[at], density),
             self.column("log_ml")[row],
             variance,
             self.num_draws[row],
+            None if (own := self.log_weights(row)) is None else own.reshape(-1, SEGMENT),
         )
+
+    def log_weights(self, row: int) -> np.ndarray | None:
+        """A cell's (pair, 2) log weights, if its estimator has them to give."""
+        if row in self.splits or row in self._reasons or not self.num_draws[row]:
+            return None
+        batch, at = self._find(row)
+        return self.estimators[batch.estimator].log_weights(batch.state, at)
 
     def diagnostics(self, row: int) -> dict[str, Any]:
         """All that a cell's estimator reports, but for its estimate."""

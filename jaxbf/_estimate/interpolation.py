@@ -185,4 +185,6 @@ def _predict(
     agrees &= (error <= 2 * policy.TILE_TOLERANCE * precision) & (leverage <= _MAX_LEVERAGE)
     near = PooledCells(*(x[tile.nearest] for x in known._replace(parts=known.parts[:, :0])))
     log_ml = known.log_ml[0] + terms @ fit.coefficients
-    return near._replace(log_ml=log_ml, variance=near.variance + error**2), agrees
+    return near._replace(
+        log_ml=log_ml, variance=near.variance + error**2, alone=near.alone + error**2
+    ), agrees

@@ -16,7 +16,8 @@ from jaxbf._estimators import ESTIMATORS, policy
 from jaxbf._estimators.chains import take_smaller_steps, warm_up
 from jaxbf._estimators.contract import BRIDGED, Estimator, Step
 from jaxbf._estimators.folds import adopt_pilot
-from jaxbf._estimators.funnels import non_centre
+from jaxbf._estimators.funnels import AS_WRITTEN, Funnel, non_centre
+from jaxbf._estimators.hierarchy.estimator import structure_of
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes import doubts, starts
 from jaxbf._estimators.policy import Action
@@ -52,6 +53,15 @@ def take_stock(job: Job, anchors: Anchors) -> None:
     lacking = ~np.isfinite(anchors.column("variance")) & ~anchors.given_up
     lacking[list(anchors.splits)] = ~np.isfinite(anchors.column("variance")[list(anchors.splits)])
     anchors.abandon(np.flatnonzero(lacking), OUT_OF_TIME)
+
+
+def first_estimator(job: Job, cells: Cells, has_fit: bool = False) -> str:
+    """`policy.first_estimator`, unless the cells have group effects that can be drawn."""
+    density, settings = cells.density, (job.method, job.sampler)
+    may_draw = not has_fit and policy.may_draw_effects(*settings, density, job.engine.vectorized)
+    if may_draw and not density.centred and structure_of(job, cells):
+        return "hierarchy"
+    return policy.first_estimator(*settings, density, has_fit)
 
 
 def prepare(job: Job, cells: Cells, estimator: str | None) -> None:
@@ -176,9 +186,11 @@ def _summarise(job: Job, anchors: Anchors, batch: Batch) -> dict[str, np.ndarray
 
 def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     failed, rows = _summarise(job, anchors, batch), batch.rows
+    is_part, density = anchors.is_part[rows], batch.block.cells.density
+    if density.has_quadrature and (failed["clamped"] & batch.block.active).any():
+        raise Funnel(density, [AS_WRITTEN])
     for split in anchors.splits.values():
         split.prune()
-    is_part, density = anchors.is_part[rows], batch.block.cells.density
     several = [
         row
         for row, own in anchors.findings.items()
@@ -218,6 +230,8 @@ def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: A
         surveys.look_again(job, anchors, batch, mask, must_move=True)
         if not (mask := mask & batch.block.active).any():
             return
+    if batch.estimator == "hierarchy" and batch.block.cells.density in job.stand_ins:
+        raise Funnel(batch.block.cells.density, [AS_WRITTEN])
     non_centre(batch.block.cells.density)
     batch.chains = batch.state.chains
     new = _move(job, anchors, batch, mask, "chains")

@@ -9,9 +9,12 @@ from jaxbf import core
 from jaxbf._checks import judge
 from jaxbf._engine import SEGMENT, bundle
 from jaxbf._estimate.anchors import KeptDraws
+from jaxbf._estimate.errors import Denominator, lay_out_errors
 from jaxbf._estimators import policy
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells
+from jaxbf.core._diagnostics import tail_index
+from jaxbf.core._namespace import log_sum_exp
 
 
 class PooledCells(NamedTuple):
@@ -19,6 +22,8 @@ class PooledCells(NamedTuple):
 
     Attributes
     ----------
+    variance, alone
+        Of the log ratio to the denominator, if the pool has one; and of ``log_ml``.
     parts : (cell, anchor)
         The variance that each anchor's draws contribute.
     own_variance
@@ -31,6 +36,7 @@ class PooledCells(NamedTuple):
 
     log_ml: np.ndarray
     variance: np.ndarray
+    alone: np.ndarray
     parts: np.ndarray
     own_variance: np.ndarray
     ess: np.ndarray
@@ -39,10 +45,10 @@ class PooledCells(NamedTuple):
     tension: np.ndarray
 
 
-def prepare_reweighting(job: Job, cells: Cells) -> None:
-    """Start compiling the program that reweights these cells."""
+def prepare_reweighting(job: Job, cells: Cells, is_relative: bool) -> None:
+    """Start compiling the program that reweights these cells. See `Programs.weigh`."""
     lanes = bundle(np.zeros((1, SEGMENT, cells.density.dim))), bundle(np.zeros((1, SEGMENT)))
-    job.engine.prepare(*job.programs.weigh(cells, 0, 1, *lanes))
+    job.engine.prepare(*job.programs.weigh(cells, 0, 1, *lanes, is_relative))
 
 
 class Mixture:
@@ -57,44 +63,57 @@ class Mixture:
         reach where no anchor goes, and no weight would show it: nothing is reweighted.
     """
 
-    def __init__(self, job: Job, targets: Cells, anchors: Mapping[int, KeptDraws]) -> None:
-        self._job = job
+    def __init__(
+        self,
+        job: Job,
+        targets: Cells,
+        anchors: Mapping[int, KeptDraws],
+        denominator: Denominator | None,
+    ) -> None:
+        self._job, self._denominator = job, denominator
         self.cells, self.anchors = np.array(list(anchors)), list(anchors.values())
         kept = [anchor.draws for anchor in self.anchors]
         self._segments, counts = np.concatenate(kept), np.array([len(draws) for draws in kept])
-        self._num_draws = counts * SEGMENT
         self._membership = np.repeat(np.eye(len(kept)), counts, axis=0)
-
-        # One more column for each anchor holds the error of the draws that were not kept.
         self._has_chains = np.array([anchor.draw_density is None for anchor in self.anchors])
-        log_ml, variance = (
-            np.array([(a.log_ml, a.variance) for a in self.anchors]).T * self._has_chains
-        )
-        influence = self._membership.T * np.concatenate([a.influence for a in self.anchors])
-        rest = variance - np.sum(influence**2, axis=1)
-        influence = np.hstack([influence, np.diag(np.sqrt(np.maximum(rest, 0)))])
-        self._owner = np.vstack([self._membership, np.eye(len(kept))])
+        self._is_relative = bool(self._has_chains.all())
+        log_ml = np.array([anchor.log_ml for anchor in self.anchors]) * self._has_chains
+        self._errors = errors = lay_out_errors(self.anchors, job.shares_noise)
+
+        own_weights = [_normalised(anchor) for anchor in self.anchors]
+        self._log_weights = np.concatenate(own_weights)
+        self._portions = np.exp(self._log_weights).mean(axis=1) / np.repeat(counts, counts)
+        self._num_draws = counts * SEGMENT
+        self._ess = self._num_draws / [np.mean(np.exp(2 * own)) for own in own_weights]
+        self._most_tail = max(tail_index(own.max(axis=1)) for own in own_weights)
 
         self._targets = targets.take(self.cells[self._has_chains])
-        log_densities = self._log_densities(self._segments)
+        log_densities = self._log_densities(self._segments, self._is_relative)
         self.has_walls = not np.isfinite(log_densities[self._has_chains]).all()
-        log_mixture = core.mixture_log_density(log_densities, log_ml, self._num_draws)
-        own = self._combine(core.sum_segments(log_densities - log_mixture))
-        self._log_ml, self._influence, tension = core.reconcile_anchors(log_ml, influence, own)
+        own = self._combine(core.sum_segments(log_densities - self._mix(log_densities, log_ml)))
+        self._log_ml, self._influence, tension = core.reconcile_anchors(
+            log_ml, errors.influence, own
+        )
         self._tension = np.array([value if judge({"tension": value}) else 0 for value in tension])
-        self._log_mixture = core.mixture_log_density(log_densities, self._log_ml, self._num_draws)
+        self._log_mixture = self._mix(log_densities, self._log_ml)
+
+    def _mix(self, log_densities: np.ndarray, log_ml: np.ndarray) -> np.ndarray:
+        """What a target's log density at the pooled draws is to be reduced by."""
+        return core.mixture_log_density(log_densities, log_ml, self._num_draws) - self._log_weights
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """The log density of the pooled draws at (n, dim) points, as if each anchor's were 1."""
-        log_densities = self._log_densities(bundle(points, SEGMENT))
+        log_densities = self._log_densities(bundle(points, SEGMENT), False)
         weights = self._num_draws / self._num_draws.mean()
         return core.mixture_log_density(log_densities, self._log_ml, weights).ravel()[: len(points)]
 
-    def _log_densities(self, segments: np.ndarray) -> np.ndarray:
+    def _log_densities(self, segments: np.ndarray, is_relative: bool) -> np.ndarray:
         """Each anchor's, at (segment, draw, dim) points."""
         found = np.zeros((len(self.anchors), *segments.shape[:2]))
         if self._has_chains.any():
-            own = self._job.programs.weigh_cells(self._targets, segments, found[0], raw=True)
+            own = self._job.programs.weigh_cells(
+                self._targets, segments, found[0], is_relative, raw=True
+            )
             found[self._has_chains] = np.where(np.isfinite(own), own, -np.inf)
         for at in np.flatnonzero(~self._has_chains):
             found[at] = self.anchors[at].draw_density.log_density(segments)
@@ -102,8 +121,8 @@ class Mixture:
 
     def _combine(self, weights: core.SegmentWeights) -> core.Reweighted:
         with np.errstate(invalid="ignore", divide="ignore"):
-            result = core.reweight(weights, self._membership)
-        return result._replace(influence=np.pad(result.influence, ((0, 0), (0, len(self.cells)))))
+            result = core.reweight(weights, self._membership, self._portions)
+        return result._replace(influence=result.influence @ self._errors.columns)
 
     def reweight(self, targets: Cells, cells: np.ndarray | None = None) -> PooledCells:
         """Estimates for some targets.
@@ -127,23 +146,24 @@ class Mixture:
         first, counts = self._membership.argmax(axis=0), self._num_draws // SEGMENT
         draws = first[chosen] + order % counts[chosen], order
         weights, finite = self._job.programs.weigh_cells(
-            targets, self._segments[draws][None], self._log_mixture[draws][None]
+            targets, self._segments[draws][None], self._log_mixture[draws][None], self._is_relative
         )
         self._job.report()
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.where(finite, weights.log_peak + np.log(weights.total), np.nan)[:, 0]
 
     def _reweight(self, targets: Cells, cells: np.ndarray | None) -> PooledCells:
-        weights, finite = self._job.programs.weigh_cells(targets, self._segments, self._log_mixture)
+        weights, finite = self._job.programs.weigh_cells(
+            targets, self._segments, self._log_mixture, self._is_relative
+        )
         if cells is None:
             cells = np.full(targets.size, -1)
         else:
             self.has_walls |= not finite.all()
         result = self._combine(weights)
         log_ml, own, share = result.log_ml, result.influence, result.share
-        covered = (result.ess >= policy.MIN_POOL_EFFICIENCY * share @ self._num_draws) & (
-            result.tail_index <= policy.MAX_POOL_TAIL_INDEX
-        )
+        covered = result.ess >= policy.MIN_POOL_EFFICIENCY * share @ self._ess
+        covered &= result.tail_index <= policy.max_pool_tail_index(self._most_tail)
         covered &= finite.all() and not self.has_walls
         # A weighted anchor is reweighted like any other cell, if the pool covers it.
         rows, anchors = np.nonzero(
@@ -151,15 +171,21 @@ class Mixture:
         )
         log_ml[rows], own[rows], share[rows], covered[rows] = self._log_ml[anchors], 0, 0, True
         share[rows, anchors] = 1
-        parts = (own + share @ self._influence) ** 2 @ self._owner
+        influence = own + share @ self._influence
+        parts = influence**2 @ self._errors.owner
         for row, at in zip(rows, anchors, strict=True):
             if not self._has_chains[at]:
                 log_ml[row], parts[row, at] = self.anchors[at].log_ml, self.anchors[at].variance
+        variance = alone = parts.sum(axis=1)
+        if self._denominator is not None:
+            variance = self._denominator.ratio_variance(alone, influence[:, self._errors.common])
+            parts = parts * (variance / alone)[:, None]
         tension = np.max((share > policy.MIN_RELIANCE) * self._tension, axis=1)
         own_variance = np.sum(own**2, axis=1)
         return PooledCells(
             log_ml,
-            parts.sum(axis=1),
+            variance,
+            alone,
             parts,
             own_variance,
             result.ess,
@@ -167,3 +193,11 @@ class Mixture:
             covered,
             tension,
         )
+
+
+def _normalised(anchor: KeptDraws) -> np.ndarray:
+    """The logs of the kept draws' own weights, whose mean is 1."""
+    if anchor.log_weights is None:
+        return np.zeros(anchor.draws.shape[:2])
+    kept = anchor.log_weights[: len(anchor.draws)]
+    return np.maximum(kept - log_sum_exp(kept.ravel()) + np.log(kept.size), -700)

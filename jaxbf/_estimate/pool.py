@@ -8,7 +8,9 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from jaxbf._checks import OUT_OF_TIME, judge
+from jaxbf._engine import SEGMENT
 from jaxbf._estimate.anchors import Anchors
+from jaxbf._estimate.errors import Denominator
 from jaxbf._estimate.interpolation import can_interpolate, interpolate
 from jaxbf._estimate.mixture import Mixture, PooledCells
 from jaxbf._estimate.plan import landmarks, ranks
@@ -17,6 +19,7 @@ from jaxbf._estimate.table import COLUMNS, Entry, entry_of
 from jaxbf._estimators import policy
 from jaxbf._estimators.contract import REWEIGHTED
 from jaxbf._model import Cells, Part
+from jaxbf.core._reweighting import weight_influence
 
 
 class Pool:
@@ -30,6 +33,10 @@ class Pool:
     ----------
     rows
         Each anchor's row of ``anchors``, which ``add_fn`` gives for some cells; -1 for others.
+    denominator
+        The pool of a lone cell, if the errors to meet are those of the ratios to that.
+    variance
+        Of those ratios, or else of the cells' own estimates.
     """
 
     def __init__(
@@ -38,7 +45,8 @@ class Pool:
         self.job, self.anchors, self.part, self._add_fn = anchors.job, anchors, part, add_fn
         self._share_draws, size = share_draws, part.cells.size
         self.columns = {name: np.full(size, np.nan) for name in COLUMNS}
-        self.log_ml, self.variance = self.columns["log_ml"], self.columns["variance"]
+        self.variance = np.full(size, np.nan)
+        self.denominator: Pool | None = None
         self.columns["route"][:] = REWEIGHTED
         self.problems: dict[int, Any] = {}
         self.sampled = np.zeros(size, bool)
@@ -67,27 +75,56 @@ class Pool:
     def update(self) -> None:
         """Take in what the anchors have gathered since the last round."""
         anchors, cells, rows = self.anchors, np.flatnonzero(self.sampled), self.rows[self.sampled]
-        state = anchors.cost[rows].tobytes(), anchors.num_draws[rows].tobytes()
+        watched = np.append(rows, self.denominator.rows) if self.denominator else rows
+        state = anchors.cost[watched].tobytes(), anchors.num_draws[watched].tobytes()
         if state == self._state:
             return
         self._state, self._uncovered[cells] = state, False
         for name, column in self.columns.items():
             column[cells] = anchors.column(name)[rows]
+        self.variance[cells], below = self.columns["variance"][cells], self._below()
+        if below is not None:
+            for cell, own in zip(cells, map(anchors.log_weights, rows), strict=True):
+                terms = np.zeros(0) if own is None else weight_influence(own)
+                self.variance[cell] = below.ratio_variance(self.variance[[cell]], terms[None])[0]
         self.problems = {cell: own for cell, own in self.problems.items() if not self.sampled[cell]}
         self.problems |= {int(cells[at]): own for at, own in anchors.problems(rows).items()}
         if self._share_draws:
             sound = {
                 c: anchors.kept(self.rows[c]) for c in cells[~anchors.is_flagged[rows]].tolist()
             }
-            self._mixture = Mixture(self.job, self.part.cells, sound) if sound else None
+            below = below and below.in_rows(SEGMENT)
+            self._mixture = Mixture(self.job, self.part.cells, sound, below) if sound else None
             self._surveyed = False
             self._look()
 
     def refine(self, allowed: float) -> bool:
         """Plan more anchors or more draws for this variance. Returns whether there are any."""
+        anchors, rows = self.anchors, self.rows[self.sampled]
         if self._share_draws:
-            return self._refine_pool(allowed)
-        return self.anchors.want_variance(self.rows, allowed)
+            is_planned = self._refine_pool(allowed)
+        else:
+            is_planned = anchors.want_variance(rows, allowed, self.variance)
+        if self.denominator is not None:
+            # Errors cancel only between draws that both have.
+            rows = np.append(self.rows[self.sampled], self.denominator.rows)
+            is_planned |= anchors.want_as_many(rows if self._are_paired(rows) else rows[-1:], rows)
+        return is_planned
+
+    def _are_paired(self, rows: np.ndarray) -> bool:
+        return all(self.anchors.log_weights(row) is not None for row in rows)
+
+    def _below(self) -> Denominator | None:
+        """The denominator's estimate, if there is a sound one."""
+        if self.denominator is None or self.anchors.is_flagged[row := self.denominator.rows[0]]:
+            return None
+        log_ml, variance = (self.anchors.column(name)[row] for name in ("log_ml", "variance"))
+        return Denominator(log_ml, variance, self.anchors.log_weights(row))
+
+    def _with_ratios(self, columns: dict[str, Any], variance: np.ndarray) -> dict[str, Any]:
+        if (below := self._below()) is None:
+            return columns
+        return columns | {"log_ratio": columns["log_ml"] - below.log_ml, "ratio_variance": variance}
 
     def close(self, allowed: float) -> None:
         """Flag the cells that the budget of draws has left short."""
@@ -115,7 +152,8 @@ class Pool:
     def entry(self) -> Entry:
         """The cells' estimates. Those that the anchors do not cover are not done."""
         problems = {cell: own for cell, own in self.problems.items() if not self._uncovered[cell]}
-        return entry_of(np.arange(len(self.sampled)), self.columns, problems, ~self._uncovered)
+        columns = self._with_ratios(self.columns, self.variance)
+        return entry_of(np.arange(len(self.sampled)), columns, problems, ~self._uncovered)
 
     def reach(self, cells: Cells, allowed: float) -> Entry:
         """Estimates for other cells, from the anchors as they stand."""
@@ -131,7 +169,8 @@ class Pool:
             int(at): judge({"tension": pooled.tension[at], "shortfall": 2 * is_short[at]})
             for at in np.flatnonzero(done & (is_short | (pooled.tension > 0)))
         }
-        return entry_of(np.arange(cells.size), _columns(pooled), problems, done)
+        columns = self._with_ratios(_columns(pooled), pooled.variance)
+        return entry_of(np.arange(cells.size), columns, problems, done)
 
     def survey(self, allowed: float) -> bool:
         """Reweight every cell, unless that is done. Returns whether it changed anything."""
@@ -191,7 +230,7 @@ class Pool:
         for name, values in _columns(pooled).items():
             if name != "route":
                 self.columns[name][cells] = values
-        self._uncovered[cells] = ~pooled.covered
+        self._uncovered[cells], self.variance[cells] = ~pooled.covered, pooled.variance
         for cell in self.problems.keys() & cells.tolist():
             del self.problems[cell]
         for index in np.flatnonzero(pooled.tension):
@@ -240,7 +279,7 @@ class Pool:
 def _columns(pooled: PooledCells) -> dict[str, Any]:
     return {
         "log_ml": pooled.log_ml,
-        "variance": pooled.variance,
+        "variance": pooled.alone,
         "route": REWEIGHTED,
         "weight_ess": pooled.ess,
         "pareto_k": pooled.pareto_k,

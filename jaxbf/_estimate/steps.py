@@ -44,17 +44,25 @@ class Journal:
 
 
 def solve(
-    job: Job, sides: Sequence[Side], share_draws: bool = True, journal: Journal | None = None
+    job: Job,
+    sides: Sequence[Side],
+    share_draws: bool = True,
+    journal: Journal | None = None,
+    is_ratio: bool = False,
 ) -> None:
-    """Fill in the sides' tables. What they already hold is not done again."""
-    _Solver(job, sides, share_draws, journal or Journal()).run()
+    """Fill in the sides' tables. What they already hold is not done again.
+
+    With ``is_ratio``, the precision is wanted of the ratio of two sides, and not of each.
+    """
+    _Solver(job, sides, share_draws, journal or Journal(), is_ratio).run()
 
 
 class _Solver:
     def __init__(
-        self, job: Job, sides: Sequence[Side], share_draws: bool, journal: Journal
+        self, job: Job, sides: Sequence[Side], share_draws: bool, journal: Journal, is_ratio: bool
     ) -> None:
         self.job, self.share_draws, self.journal = job, share_draws, journal
+        self.may_pair = is_ratio and share_draws and len(terms_of(sides)) == 2 == len(sides)
         self.sides = terms_of(sides)
         self.steps = plan_pass(job, self.sides, 0, share_draws)
         self.number, self.budget = 0, job.precision**2
@@ -110,8 +118,8 @@ class _Solver:
         self.journal.end_step()
         for at, block in blocks:
             if self._is_open(block):
-                cells = self.sides[block.side].parts[block.part].cells.take(block.cells)
-                self._enter(block, pools[at].reach(cells, self._allowed(block.side, {})))
+                cells = self.sides[block.side].part_to_sample(block.part).cells.take(block.cells)
+                self._enter(block, pools[at].reach(cells, self._allowed(block.side, {}, pools[at])))
                 self.journal.end_step()
 
     def _numbers(self, task: Task) -> np.ndarray:
@@ -133,8 +141,10 @@ class _Solver:
         if is_final:
             self.journal.record(task.side, entry)
 
-    def _allowed(self, side: int, worst: dict[int, float]) -> float:
+    def _allowed(self, side: int, worst: dict[int, float], pool: Pool) -> float:
         """A side's share of the variance, and what frugal sides leave of theirs."""
+        if self.job.shares_noise:
+            return self.budget if pool.denominator else math.inf
         return self.shares[side] + sum(
             max(self.shares[at] - worst.get(at, self.sides[at].table.worst), 0)
             for at in self.frugal
@@ -165,7 +175,14 @@ class _Solver:
     ) -> list[Pool] | None:
         """Sample the tasks and enter what comes of it, unless sites must first be non-centred."""
         self.job.clock.check()
+        self.job.shares_noise = self._can_pair(tasks)
+        if self.job.shares_noise and all(task.side == 0 for task in tasks):
+            # The denominator is done, but only to what its own step's ratios needed.
+            tasks, margins = [*tasks, Task(1, 0, np.arange(1), False)], [*margins, 1]
         pools = [self._pool(anchors, task) for task in tasks]
+        for task, pool in zip(tasks, pools, strict=True):
+            if self.job.shares_noise and task.side == 0:
+                pool.denominator = pools[[own.side for own in tasks].index(1)]
         try:
             self._refine(tasks, pools, margins)
         except OutOfTime:
@@ -177,13 +194,23 @@ class _Solver:
             self._enter_pools(tasks, pools, is_final=False)
             raise
         except Funnel as funnel:
-            for task in tasks:
-                side = self.sides[task.side]
-                if side.parts[task.part].cells.density is funnel.density:
-                    side.table.non_centred |= funnel.sites
+            for task, pool in zip(tasks, pools, strict=True):
+                if pool.part.cells.density is funnel.density:
+                    self.sides[task.side].table.non_centred |= funnel.sites
             return None
         self._enter_pools(tasks, pools, is_final=True)
         return pools
+
+    def _can_pair(self, tasks: list[Task]) -> bool:
+        """Whether the numerator's cells can share their random numbers with a lone denominator."""
+        if not self.may_pair or self.sides[1].table.size > 1 or not self.sides[1].parts:
+            return False
+        parts = [(0, task.part) for task in tasks if task.side == 0]
+        return bool(parts) and all(self._estimator(*own) == "hierarchy" for own in [*parts, (1, 0)])
+
+    def _estimator(self, side: int, part: int) -> str:
+        cells, source = self.sides[side].part_to_sample(part).cells, self.sides[side].source
+        return loop.first_estimator(self.job, cells, isinstance(source, Fit))
 
     def _enter_pools(self, tasks: list[Task], pools: list[Pool], is_final: bool) -> None:
         for task, pool in zip(tasks, pools, strict=True):
@@ -198,14 +225,14 @@ class _Solver:
         job, side = self.job, self.sides[task.side]
         whole = side.part_to_sample(task.part)
         part, fit = whole.only(task.cells), side.source if isinstance(side.source, Fit) else None
-        estimator = policy.first_estimator(job.method, job.sampler, part.cells.density, bool(fit))
+        estimator = self._estimator(task.side, task.part)
         given = None
         if fit is None:
             loop.prepare(job, part.cells, estimator)
         elif not part.settings and not part.static:
             given = fit.draws_for(job, whole)
         if task.is_pooled:
-            prepare_reweighting(job, part.cells)
+            prepare_reweighting(job, part.cells, estimator != "importance")
         options = task.side, estimator, given, task.is_pooled
         return Pool(anchors, part, lambda cells: anchors.add(cells, *options), task.is_pooled)
 
@@ -216,7 +243,7 @@ class _Solver:
             for task, pool in zip(tasks, pools, strict=True):
                 pool.update()
                 worst[task.side] = max(worst.get(task.side, 0), pool.worst)
-            limits = [self._allowed(task.side, worst) for task in tasks]
+            limits = [self._allowed(t.side, worst, p) for t, p in zip(tasks, pools, strict=True)]
             aims = list(zip(pools, np.multiply(limits, margins), strict=True))
             if any([pool.refine(aim) for pool, aim in aims]):  # noqa: C419
                 continue

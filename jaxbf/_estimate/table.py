@@ -22,7 +22,8 @@ DIAGNOSTICS = (
     "weight_ess",
     "pareto_k",
 )
-COLUMNS = ("log_ml", "variance", "route", *DIAGNOSTICS)
+COLUMNS = ("log_ml", "variance", "route", *DIAGNOSTICS, "log_ratio", "ratio_variance")
+"""The last two are of the ratio to the other model, where that was estimated with this cell."""
 _FIXED_METHODS = "importance sampling", "thermodynamic integration (reference path)"
 _CONSTANTS = {"log_ml", "trapezoid", "stepping_stone"}
 
@@ -114,7 +115,9 @@ class Table:
         ended = entry.cells[is_new & entry.done]
         self.passes[entry.cells[is_new]] = entry.passes[is_new]
         self.problems |= {c: own for c, own in entry.problems.items() if not self.done[c]}
-        self.done[ended], self.values[:, ended] = True, entry.values[:, is_new & entry.done]
+        self.done[ended] = True
+        # A checkpoint of format 1 lacks the last columns.
+        self.values[: len(entry.values), ended] = entry.values[:, is_new & entry.done]
         self.non_centred |= set(entry.non_centred)
         return count
 
@@ -194,6 +197,15 @@ class Table:
         if self.is_improper:
             found |= dict.fromkeys(found.keys() & _CONSTANTS, math.nan)
         return found
+
+
+def divide(top: Table, bottom: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Over the rows, the log Bayes factor and its variance."""
+    is_paired = np.isfinite(top.column("ratio_variance"))
+    return (
+        np.where(is_paired, top.column("log_ratio"), top.log_ml - bottom.log_ml),
+        np.where(is_paired, top.column("ratio_variance"), top.variance + bottom.variance),
+    )
 
 
 def terms_of(models: Sequence[Term]) -> list[Term]:

@@ -48,6 +48,9 @@ class Estimator(NamedTuple):
         ``(job, block, pilot) -> Step``, in place of ``init``, if a fit's draws can be used.
     draw_density
         ``(state)``: the distribution of the draws, if that is not the posterior.
+    log_weights
+        ``(state, place)``: a cell's (pair, 2) log weights, if its draws stand for the posterior
+        only with those.
     """
 
     route: int
@@ -57,3 +60,4 @@ class Estimator(NamedTuple):
     result: Callable[..., dict[str, Any]]
     adopt: Callable[..., Step] | None = None
     draw_density: Callable[[Any], Any] = lambda _: None
+    log_weights: Callable[[Any, int], Any] = lambda *_: None

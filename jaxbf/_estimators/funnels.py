@@ -15,9 +15,12 @@ from jaxbf._model import Density
 from jaxbf.core._namespace import Array, namespace
 from jaxbf.core._transport import fit_map
 
+AS_WRITTEN = "(as written)"
+"""Among the sites of a `Funnel`, it asks for the model's own density in place of a stand-in."""
+
 
 class Funnel(Exception):
-    """Abandons a run, to start again with some sites non-centred."""
+    """Abandons a run, to start again with some sites non-centred, or else `AS_WRITTEN`."""
 
     def __init__(self, density: Density, sites: Iterable[str]) -> None:
         self.density, self.sites = density, frozenset(sites)

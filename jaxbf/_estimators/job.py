@@ -38,6 +38,12 @@ class Job:
     """The draws so far, once the bar has gone over to counting cells."""
     max_width: int = 2**31
     """The cells in a block, once one has run out of memory."""
+    shares_noise: bool = False
+    """Whether the cells now being sampled are to use the same random numbers, where they can."""
+    structures: dict[Density, Any] = field(default_factory=dict)
+    """The group effects of each density in which they have been looked for."""
+    stand_ins: set[Density] = field(default_factory=set)
+    """The densities that are sampled in place of a model's own, for as long as that goes well."""
 
     @property
     def engine(self) -> Engine:

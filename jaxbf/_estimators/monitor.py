@@ -108,7 +108,8 @@ def clamping(job: Job, block: Block, draws: Any) -> dict[str, np.ndarray]:
     """Over the cells, the share of (n, dim) draws at which a likelihood is on NumPyro's floor."""
     if not block.cells.density.graph.shapes["clamped"]:
         return {}
-    return block.fetch(block.map(_worst_site, block.run(job.programs.points(block), (draws,))[1]))
+    flags = block.run(job.programs.points(block, is_checked=True), (draws,))[1]
+    return block.fetch(block.map(_worst_site, flags))
 
 
 def _worst_site(flags: dict[str, Array]) -> dict[str, Array]:

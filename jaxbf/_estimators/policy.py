@@ -63,7 +63,7 @@ def effort_for_simulations(dim: int, precision: float) -> Effort:
 
 def first_draws(estimator: str, effort: Effort) -> int:
     """The draws before weights are first judged, or 0 for chains. Uneven ones need more."""
-    return {"importance": effort.pilot_draws, "mixture": 4 * effort.pilot_draws}.get(estimator, 0)
+    return effort.pilot_draws * {"importance": 1, "hierarchy": 1, "mixture": 4}.get(estimator, 0)
 
 
 def next_stage(num_draws: np.ndarray, goal: np.ndarray) -> np.ndarray:
@@ -347,6 +347,32 @@ def max_unseen_share(precision: float) -> float:
     return min(precision, 0.02) / 10
 
 
+# --- Hierarchies ---
+
+MAX_OTHERS, MAX_FACTORS, MAX_TERMS, MAX_DRAW_WORK = 128, 6, 12, 5 * 10**8
+"""Beside the group effects, the most parameters that a proposal can be fitted to; and the grouping
+factors, the terms of each, and the multiplications in a draw, past which chains are quicker."""
+MAX_NEWTON_STEPS, NEWTON_GAIN = 12, 0.02
+"""The steps to the effects' first mode, and the gain in log density for each at which they end."""
+MARGINAL_CLIMB_STEPS, MAX_MARGINAL_CLIMBS, NEAR_SHIFT = 10, 6, 2.5
+"""Variance parameters go to their posterior in climbs of so many steps, until one ends this near."""
+MAX_SHIFT, FIRST_SPREADS = 0.7, (0.05, 0.4)
+"""Their longest step, and the first spreads: of the likelihood's own parameters, and of those."""
+PAIRS_AT_ONCE, MIN_PAIR_ESS, MIN_PAIR_EFFICIENCY = 256, 150, 0.01
+"""Mirrored pairs in a step; the effective pairs that an error needs; and the least share of those,
+below which chains are quicker."""
+MAX_FITTING_ROUNDS, SETTLED_STEP, LARGE_STEP = 12, 0.03, 0.3
+"""Rounds of fitting. One more follows a step that is this small, as a divergence for each
+coordinate. The likelihood's quadratic is refitted then, and after a step that is this large."""
+MEAN_GRADIENT_PAIRS, NEGLIGIBLE_SKEW = 32, 0.1
+"""The draws that place the effects, and the variance of log weights that skew may leave."""
+
+
+def fitting_draws(dim: int) -> int:
+    """In a round of fitting: enough mirrored pairs for a regression on every coordinate."""
+    return 32 * math.ceil(1 + dim / 10)
+
+
 # --- Thermodynamic integration ---
 
 MIN_RUNGS, FIRST_PRIOR_RUNGS, LOWEST_TEMPERATURE = 6, 16, 1e-5
@@ -391,6 +417,12 @@ TILE_TOLERANCE, CELL_TOLERANCE = 0.025, 0.1
 CELLS_PER_NODE, MIN_AGREEING = 3, 0.995
 """A smaller tile is reweighted in full, as are a few cells that fail their check: it costs less."""
 
+
+def max_pool_tail_index(own: float) -> float:
+    """Reweighted draws keep the tail of their own weights, which their anchors have passed."""
+    return max(MAX_POOL_TAIL_INDEX, own + 0.15)
+
+
 # --- Draws from elsewhere ---
 
 MIN_GIVEN_DRAWS, SUSPECT_SCORE, WRONG_SCORE = 100, 4.0, 7.0
@@ -420,8 +452,13 @@ MIN_OVERLAP_RATE, MAX_PRIOR_PATH_DIM = 0.002, 64
 """A bridge with fewer effective draws for each draw will not get there. A path takes over: from
 the prior, which has no narrow places to fit, unless there are many parameters."""
 
-WEIGHTED_ESTIMATORS = "importance", "mixture"
-FALLBACKS = {"importance": "bridge", "HMC bridge": "bridge", "bridge": "prior path"}
+WEIGHTED_ESTIMATORS = "importance", "mixture", "hierarchy"
+FALLBACKS = {
+    "hierarchy": "HMC bridge",
+    "importance": "bridge",
+    "HMC bridge": "bridge",
+    "bridge": "prior path",
+}
 """Weights and fixed-length chains never flag their draws: at any doubt they leave them to NUTS."""
 
 
@@ -462,7 +499,7 @@ def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bo
     """
     if isinstance(method, Thermodynamic):
         return f"{method.path} path"
-    is_left_open = not has_fit and replace(sampler, chain_method=None, search_effort=1) == NUTS()
+    is_left_open = not has_fit and _is_left_open(sampler)
     if method is None and density.is_rough and density.dim <= SMALL_DIM and not has_fit:
         # It is surveyed, and goes on to a mixture, which runs the same programs.
         return "importance"
@@ -471,6 +508,17 @@ def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bo
     if method is None and density.dim <= SMALL_DIM:
         return "importance"
     return "HMC bridge" if density.dim >= MIN_HMC_DIM else "bridge"
+
+
+def may_draw_effects(method: Method, sampler: NUTS, density: Density, is_vectorized: bool) -> bool:
+    """Whether to look for group effects, which are drawn on the host and so not for a GPU."""
+    is_smooth = density.is_plain and not density.is_rough
+    is_open = method is None and _is_left_open(sampler) and not is_vectorized
+    return is_open and is_smooth and density.dim > SMALL_DIM
+
+
+def _is_left_open(sampler: NUTS) -> bool:
+    return replace(sampler, chain_method=None, search_effort=1) == NUTS()
 
 
 def after_survey(method: Method, has_mixture: bool, num_heavy: int, is_crowded: bool) -> str:
@@ -542,6 +590,17 @@ def decide(
     can_grow, was_apart, is_part, has_modes, num_repairs, dim = history
     # No more draws settle a search.
     num_draws, is_sound = summary["num_draws"], ~any_of(*failed.keys() - {"unsettled"})
+    if estimator == "hierarchy":
+        ess, is_even = summary["weight_ess"], summary["tail_index"] <= MAX_TAIL_INDEX
+        # One large weight can hide a fair efficiency for a while.
+        is_hopeless = 2 * ess < MIN_PAIR_EFFICIENCY * num_draws * np.minimum(num_draws / 8192, 1)
+        rules = [
+            (~is_sound | ~can_grow | ~np.isfinite(ess) | is_hopeless, Action.FALL_BACK),
+            (is_even & (ess >= MIN_PAIR_ESS), Action.ACCEPT),
+            (num_draws < MAX_UNEVEN_DRAWS / 8, Action.DRAW_MORE),
+        ]
+        return _first_that_applies(rules, Action.FALL_BACK)
+
     if estimator in WEIGHTED_ESTIMATORS:
         least = MIN_EFFICIENCY if estimator == "importance" else MIN_MIXTURE_EFFICIENCY
         is_even = summary["weight_ess"] >= least * num_draws

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,13 +13,14 @@ import numpy as np
 import pandas as pd
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._formula.collapsed import cross_products
 from jaxbf._formula.contrasts import Basis
 from jaxbf._formula.design import Designer, Grouping
 from jaxbf._formula.exact import refuse_exact_fit
 from jaxbf._formula.expressions import parse_expression
-from jaxbf._formula.families import FAMILIES, default_priors, read_family
 from jaxbf._formula.hints import Aliases, explain_intercept, spell_call
+from jaxbf._formula.likelihood.collapsed import cross_products
+from jaxbf._formula.likelihood.families import FAMILIES, default_priors, read_family
+from jaxbf._formula.likelihood.layout import lay_out
 from jaxbf._formula.mixed import MixedModel, correlation_site
 from jaxbf._formula.priors import Parameter, assign_priors
 from jaxbf._formula.syntax import Syntax, parse_formula
@@ -119,7 +120,18 @@ class FormulaModel(Printable, Model):
 
     def generative(self) -> Self:
         """Internal: the model with its group effects as parameters."""
-        return self._replace(fn=replace(self.fn, sums=None))
+        return self._replace(fn=replace(self.fn, sums=None, layout=None, levels=None))
+
+    def integrated(self) -> Self:
+        """Internal: as `Model.integrated`."""
+        fn = self.fn.integrated(has_own_data=self.fn.response not in self._inputs)
+        return (
+            self if fn is self.fn or fn.priors.keys() <= self.fixed.keys() else self._replace(fn=fn)
+        )
+
+    def expanded(self, centred: Collection[str]) -> Self:
+        """Internal: as `Model.expanded`."""
+        return self if (fn := self.fn.expanded()) is self.fn else self._replace(fn=fn)
 
     def with_dataset(self, dataset: Any) -> Self:
         """Internal: the model of another frame, under the priors that it has now."""
@@ -239,6 +251,7 @@ def formula(
         by_size,
         assigned,
         sums,
+        None if sums else lay_out(fixed, offset, by_size, bool(FAMILIES[name].merging)),
     )
     model = FormulaModel(fn, **(inputs or {})).named(" ".join(text.split()))
     model.may_read_types = any(map(callable, (priors or {}).values()))

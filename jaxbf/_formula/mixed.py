@@ -11,12 +11,19 @@ import numpyro
 import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag
 
-from jaxbf._formula.collapsed import Collapsed, CrossProducts, suited_to, with_response
 from jaxbf._formula.design import Grouping
-from jaxbf._formula.families import Family, to_logit
-from jaxbf._formula.orthogonal import Orthogonal
+from jaxbf._formula.likelihood.collapsed import Collapsed, CrossProducts, suited_to, with_response
+from jaxbf._formula.likelihood.families import Family, to_logit
+from jaxbf._formula.likelihood.layout import Computed, Layout, lay_out
+from jaxbf._formula.likelihood.orthogonal import Orthogonal
+from jaxbf._formula.likelihood.quadrature import Levels, distinct_levels, integrate
 from jaxbf._formula.priors import Prior
 from jaxbf._model.distributions import Correlation, key_from
+
+# With more parameters, chains would have to run on the dearer density of quadrature.
+_MAX_WEIGHED = 24
+# Drawing the effects takes so much fewer evaluations than chains that each may cost this much more.
+_ROWS_PER_PRODUCT = 2
 
 
 def correlation_site(grouping: Grouping, columns: Sequence[str]) -> str:
@@ -37,7 +44,10 @@ class MixedModel:
     groupings
         The largest first.
     sums
-        If group effects are integrated out.
+        If Gaussian group effects are integrated out.
+    layout, levels
+        Otherwise, the distinct rows; and if quadrature integrates the effects, the distinct levels.
+        With none of the three, this is the plain density, which can also be simulated.
     """
 
     family: Family
@@ -52,6 +62,8 @@ class MixedModel:
     groupings: tuple[Grouping, ...]
     priors: Mapping[str, Prior]
     sums: CrossProducts | None
+    layout: Layout | None
+    levels: Levels | None = None
 
     def __call__(self, /, **inputs: Any) -> None:
         def sample(name: str) -> Any:
@@ -70,17 +82,70 @@ class MixedModel:
         if self.sums is not None:
             self._observe_collapsed(self.sums, y, b, roots, *extras)
             return
+        if self.layout is not None:
+            numpyro.sample(self.response, self._laid_out(self.layout, y, b, roots, extras), obs=y)
+            return
         eta = self.offset + self.fixed @ b
         for grouping, root in zip(self.groupings, roots, strict=True):
             effects = _sample_effects(grouping, root)
             for index, column in enumerate(grouping.columns.values()):
                 eta += column * effects[:, index][grouping.factor.codes]
-        trials = [] if self.trials is None else [self.trials]
-        numpyro.sample(
-            self.response,
-            self.family.distribution(to_logit(eta, self.link), *extras, *trials),
-            obs=y,
+        numpyro.sample(self.response, self._distribution(eta, extras), obs=y)
+
+    def integrated(self, has_own_data: bool) -> "MixedModel":
+        """The same model, with its group effects integrated by quadrature if that is quicker."""
+        if self.layout is None or self.family.merging is None or len(self.priors) > _MAX_WEIGHED:
+            return self
+        sums = self._sums(self.layout, self.y) if has_own_data else None
+        levels = distinct_levels(self.layout, sums)
+        return self if levels is None else replace(self, levels=levels)
+
+    def expanded(self) -> "MixedModel":
+        """The same model with no effects integrated out, unless its rows are too many for that."""
+        sums = self.sums
+        if sums is None or sums.decomposition or not self.groupings:
+            return self
+        if len(self.y) > _ROWS_PER_PRODUCT * sums.cross.size:
+            return self
+        return replace(
+            self, sums=None, layout=lay_out(self.fixed, self.offset, self.groupings, False)
         )
+
+    def _distribution(self, eta: Any, extras: Sequence[Any]) -> Any:
+        trials = [] if self.trials is None else [self.trials]
+        return self.family.distribution(to_logit(eta, self.link), *extras, *trials)
+
+    @property
+    def _trials(self) -> np.ndarray:
+        return np.ones(len(self.y)) if self.trials is None else self.trials
+
+    def _sums(self, layout: Layout, y: Any) -> list[Any]:
+        return [layout.add_up(y), layout.add_up(self._trials)]
+
+    def _laid_out(self, layout: Layout, y: Any, b: Any, roots: list, extras: list) -> Computed:
+        by_row, merging, levels = self._distribution(0.0, extras), self.family.merging, self.levels
+        pairs = [] if levels else zip(self.groupings, roots, strict=True)
+        eta = (levels.layout if levels else layout).predictor(
+            b, [_sample_effects(*pair) for pair in pairs]
+        )
+        if merging is None:
+            # An empty place gets the first response, whose density is finite if the model's is.
+            padded = layout.add_up(y) + (layout.counts == 0) * y[0]
+            terms = jnp.where(
+                layout.counts > 0, self._distribution(eta, extras).log_prob(padded), 0
+            )
+            return Computed(by_row, len(y), jnp.sum(terms))
+        sums = [x[:, levels.numbers] if levels else x for x in self._sums(layout, y)]
+
+        def place_fn(eta: Any) -> Any:
+            return merging.of_sums(to_logit(eta, self.link), *sums, *extras)
+
+        rest = merging.of_rows(y, self._trials, *extras)
+        if levels is None:
+            return Computed(by_row, len(y), rest + jnp.sum(place_fn(eta)))
+        loadings = jnp.tensordot(roots[0].T, levels.layout.columns[0], 1)
+        total, is_inexact = integrate(place_fn, eta, loadings, levels.repeats)
+        return Computed(by_row, len(y), rest + total, is_inexact)
 
     def suited_to(self, responses: np.ndarray) -> "MixedModel":
         """The same model, in a form that is accurate for each of (count, row) responses."""

@@ -66,6 +66,11 @@ class Density:
             n.removeprefix(SCALE) for n in scales if 0 in self.graph.inputs_reaching([n], {})
         )
 
+    @property
+    def has_quadrature(self) -> bool:
+        """Whether a site's density comes from quadrature. Where that is off, it is "clamped"."""
+        return bool(self.graph.shapes.get("integrated"))
+
     @functools.cached_property
     def observed(self) -> tuple[str, ...]:
         """The graph's results that hold data: those that do not move with the parameters."""
@@ -130,7 +135,7 @@ class Density:
 
     def function(self, args: Sequence[Any], *names: str) -> Callable[[Any], Any]:
         """The sum of some of the graph's results, as a function of the position."""
-        return self._combining(args, names, sum)
+        return self.staged(args, names, sum, self._gradient_rule)
 
     def without_priors(self, args: Sequence[Any]) -> Callable[..., Any]:
         """The log joint as a function of the position, and of a mask of sites with a flat prior."""
@@ -141,19 +146,26 @@ class Density:
             kept = 0 if self.sums_out else jnp.sum(jnp.where(is_flat, 0, jnp.stack(own)))
             return log_likelihood + jnp.where(jnp.any(is_flat), kept, log_prior)
 
-        return self._combining(args, (*JOINT, "site_priors"), total_fn)
+        return self.staged(args, (*JOINT, "site_priors"), total_fn, self._gradient_rule)
 
-    def _combining(
-        self, args: Sequence[Any], names: Sequence[str], combine_fn: Callable[..., Any]
+    def staged(
+        self,
+        args: Sequence[Any],
+        names: Sequence[str],
+        combine_fn: Callable[..., Any],
+        gradient_rule: Callable[..., Any] = gradients.as_it_is,
     ) -> Callable[..., Any]:
-        # What depends on the data alone is computed here, outside the caller's loops.
+        """``combine_fn(results, *extra)`` as a function of the position and of ``extra``.
+
+        What depends on the data alone is computed here, outside the caller's loops.
+        """
         early_fn, late_fn = self.graph.stages(names, [0])
         shared = early_fn(jnp.zeros(self.dim), *args)
 
         def total_fn(position: Any, shared: Any, *extra: Any) -> Any:
             return combine_fn(late_fn(*shared, position), *extra)
 
-        own_fn = self._gradient_rule(total_fn)
+        own_fn = gradient_rule(total_fn)
         return lambda position, *extra: own_fn(position, shared, *extra)
 
     def coordinate_name(self, index: int) -> str:

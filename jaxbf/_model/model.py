@@ -280,6 +280,14 @@ class Model:
         """Internal: the same model, in a form whose every site can be drawn."""
         return self
 
+    def integrated(self) -> Self:
+        """Internal: a model of the same integral with fewer parameters, or else this one."""
+        return self
+
+    def expanded(self, centred: Collection[str]) -> Self:
+        """Internal: the same model, with all its group effects as standard normal parameters."""
+        return self.non_centring(centred) if centred else self
+
     def with_dataset(self, dataset: Any) -> Self:
         """Internal: the model of one of `sensitivity`'s data sets."""
         if not isinstance(dataset, Mapping):

@@ -190,6 +190,11 @@ def _evaluate(
         if run.may_be_undefined and hides_arguments(site)
     ]
 
+    inexact = {
+        site["name"]: flag
+        for site in observed
+        if (flag := getattr(site["fn"], "is_inexact", None)) is not None
+    }
     results = {
         "log_prior": log_prior,
         "site_priors": log_priors[: len(latents)],
@@ -199,7 +204,9 @@ def _evaluate(
             site["name"]: jnp.any(floor & sites.observed_mask(site))
             for site in observed
             if (floor := is_clamped(site)) is not None
-        },
+        }
+        | inexact,
+        "integrated": dict.fromkeys(inexact, ()),
         "log_likelihood": sum(log_likelihoods, jnp.zeros(())),
         "log_jacobian": sum(log_jacobians, jnp.zeros(())),
         "centre": join([centre for centre, _ in ranges]),

@@ -268,9 +268,10 @@ def data_of(site: Site) -> tuple[Any, Any, Any]:
     mask, scale = observed_mask(site), jnp.asarray(1 if site["scale"] is None else site["scale"])
     values = jnp.where(mask, jnp.asarray(site["value"], float), jnp.nan)
     weights = jnp.broadcast_to(scale.reshape(scale.shape + (1,) * site["fn"].event_dim), mask.shape)
-    if not isinstance(
-        fn := innermost(site["fn"]), dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial
-    ):
+    fn = innermost(site["fn"])
+    # A formula's likelihood is of all rows at once, and says what each row's would be.
+    fn = getattr(fn, "by_row", fn)
+    if not isinstance(fn, dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial):
         return values, weights, jnp.full(mask.shape, jnp.nan)
     return values, weights, jnp.where(mask, fn.total_count, jnp.nan)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbf._checks import Problem
-from jaxbf._estimate.table import Table, describe, join_verdicts
+from jaxbf._estimate.table import Table, describe, divide, join_verdicts
 from jaxbf._sweep.grid import Grid
 from jaxbf.results import Sensitivity
 
@@ -15,12 +15,13 @@ def assemble(grid: Grid, tables: Sequence[Table], provenance: Mapping[str, Any])
     """The numerator's estimates over the grid, and its ratios to a denominator if there is one."""
     top, bottom, shape = tables[0], tables[1] if len(tables) > 1 else None, grid.shape
     cell_problems, problems = _gather_problems(grid, tables)
+    log_bf, variance = (None, top.variance) if bottom is None else divide(top, bottom)
     return Sensitivity(
         grid=grid.values,
         is_table=grid.is_table,
         log_ml=np.full(shape, np.nan) if top.is_improper else top.log_ml.reshape(shape),
-        log_bf=None if bottom is None else (top.log_ml - bottom.log_ml).reshape(shape),
-        mcse=np.sqrt(sum(table.variance for table in tables)).reshape(shape),
+        log_bf=None if log_bf is None else log_bf.reshape(shape),
+        mcse=np.sqrt(variance).reshape(shape),
         cell_problems=cell_problems.reshape(shape),
         numerator=top.name,
         denominator=None if bottom is None else bottom.name,

@@ -76,7 +76,8 @@ class Sweep:
         terms = terms_of(tables)
         job.count_cells(sum(int(x.done.sum()) for x in terms), sum(x.size for x in terms))
         try:
-            solve(job, sides, share_draws, _Journal(job, terms, self._checkpoint, self._is_shared))
+            journal = _Journal(job, terms, self._checkpoint, self._is_shared)
+            solve(job, sides, share_draws, journal, is_ratio=True)
         finally:
             if self._checkpoint is not None:
                 self._checkpoint.flush()

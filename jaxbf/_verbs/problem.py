@@ -46,10 +46,13 @@ def set_up(
     for side in sides:
         for index, part in enumerate(side.parts):
             prepare_validation(job.programs, part.cells)
-            if part.cells.density.dim and not isinstance(side.source, Fit):
+            cells = side.stand_in(index).cells
+            if cells is not part.cells and not cells.density.has_quadrature:
+                prepare_validation(job.programs, cells)
+            if cells.density.dim and not isinstance(side.source, Fit):
                 # The sampler is too dear to compile for a question that may yet be refused.
-                first = policy.first_estimator(job.method, job.sampler, part.cells.density)
-                prepare(job, part.cells, first if first == "importance" else None)
+                first = policy.first_estimator(job.method, job.sampler, cells.density)
+                prepare(job, cells, first if first == "importance" else None)
             side.validate(job, index, lenient=simulated)
     if misled := [s for s in sides if not all(survives_tracing(job.programs, p) for p in s.parts)]:
         sources = [side.model.untraced() if side in misled else side.source for side in sides]

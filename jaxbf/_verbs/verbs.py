@@ -10,7 +10,7 @@ from jaxbf._checks import warn_of
 from jaxbf._errors import ModelError, suggest
 from jaxbf._estimate.sides import Side, Source
 from jaxbf._estimate.steps import solve
-from jaxbf._estimate.table import describe
+from jaxbf._estimate.table import describe, divide
 from jaxbf._estimators.job import Job, open_job
 from jaxbf._settings import NUTS, Method
 from jaxbf._verbs.curves import divide_curves
@@ -21,7 +21,7 @@ from jaxbf.results import BayesFactor, Comparison, MarginalLikelihood, Sensitivi
 def estimate(job: Job, sources: Sequence[Source], names: Sequence[str] = ()) -> list[Side]:
     """Check a question of one row, and answer it."""
     sides = set_up(job, sources, {}, names=names)
-    solve(job, sides)
+    solve(job, sides, is_ratio=not names)
     return sides
 
 
@@ -111,9 +111,10 @@ def bayes_factor(
 def ratio_of(sides: Sequence[Side]) -> dict[str, Any]:
     """The fields of the Bayes factor of one side over another."""
     top, bottom = (side.table for side in sides)
+    (log_bf,), (variance,) = divide(top, bottom)
     return {
-        "log_bf": float(top.log_ml[0] - bottom.log_ml[0]),
-        "mcse": math.sqrt(top.variance[0] + bottom.variance[0]),
+        "log_bf": float(log_bf),
+        "mcse": math.sqrt(variance),
         "numerator": top.name,
         "denominator": bottom.name,
         "problems": _problems(sides),

@@ -73,7 +73,7 @@ def sum_segments(log_weights: Array) -> SegmentWeights:
     return SegmentWeights(log_peak, xp.sum(weights, axis=-1), xp.sum(weights**2, axis=-1))
 
 
-def reweight(weights: SegmentWeights, membership: Array) -> Reweighted:
+def reweight(weights: SegmentWeights, membership: Array, portions: Array = None) -> Reweighted:
     """Estimate each target's log integral from its weights.
 
     Parameters
@@ -81,6 +81,8 @@ def reweight(weights: SegmentWeights, membership: Array) -> Reweighted:
     membership : (segment, anchor)
         1 where the segment was drawn from the anchor, and 0 elsewhere. Segments are in the
         order sampled, chain after chain.
+    portions : (segment,)
+        Each segment's share of its anchor's draws, if those have weights of their own.
     """
     xp = namespace(*weights)
     peak = xp.max(weights.log_peak, axis=-1, keepdims=True)
@@ -90,7 +92,9 @@ def reweight(weights: SegmentWeights, membership: Array) -> Reweighted:
     sums = sums / total[:, None]
     share = sums @ membership
     counts = xp.sum(membership, axis=0)
-    noise = sums - (share / counts) @ membership.T
+    noise = sums - share @ membership.T * (
+        membership @ (1 / counts) if portions is None else portions
+    )
     # Neighbouring segments are correlated when a chain is slow: extrapolate as for an AR(1).
     lagged = (noise[:, 1:] * noise[:, :-1]) @ membership[1:]
     correlation = xp.clip(lagged / (noise**2 @ membership + 1e-30), 0, 0.9)
@@ -142,3 +146,10 @@ def reconcile_anchors(
     gain = xp.linalg.solve(covariance, response * variance).T
     tension = xp.abs(discrepancy) / xp.sqrt(xp.sum(spread**2, axis=1) + (5 * _UNSEEN_OVERLAP) ** 2)
     return log_ml + gain @ discrepancy, influence + gain @ spread, tension
+
+
+def weight_influence(log_weights: Array) -> Array:
+    """What each row of (n, k) importance weights adds to the error of the log of their mean."""
+    xp = namespace(log_weights)
+    sums = xp.sum(xp.exp(log_weights - xp.max(log_weights)), axis=1)
+    return sums / xp.sum(sums) - 1 / len(sums)

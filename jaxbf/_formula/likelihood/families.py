@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax.nn import softplus
 from jax.scipy.special import gammaln, log_ndtr
 from numpyro.distributions.util import validate_sample
+from scipy import special
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.hints import OTHER_FAMILIES
@@ -20,6 +22,21 @@ from jaxbf._formula.priors import Parameter
 _STIRLING_FROM = 1e3
 # Past this shape or nu a density equals its limit to rounding, and its gradient would underflow.
 _LIMITING = 1e30
+
+
+class Merging(NamedTuple):
+    """The log likelihood of rows that share a predictor, in two parts.
+
+    Attributes
+    ----------
+    of_sums
+        From the predictor, the rows' total, their number or trials, and the other parameters.
+    of_rows
+        The sum of the rest: from the rows, their trials and the other parameters.
+    """
+
+    of_sums: Callable[..., Any]
+    of_rows: Callable[..., Any]
 
 
 class Family(NamedTuple):
@@ -33,6 +50,8 @@ class Family(NamedTuple):
         In words, and as a test of the response and the trials.
     distribution
         From the linear predictor (as a logit, for binary data) and the other parameters.
+    merging
+        If the predictor meets the response only through sums.
     """
 
     links: tuple[str, ...]
@@ -40,6 +59,7 @@ class Family(NamedTuple):
     extras: tuple[str, ...]
     distribution: Callable[..., Any]
     logs_response: bool = False
+    merging: Merging | None = None
 
 
 class _ShiftedLogNormal(dist.Distribution):
@@ -112,6 +132,57 @@ def _negbinomial(eta: Any, shape: Any) -> NegativeBinomial:
     return NegativeBinomial(shape, eta - jnp.log(shape))
 
 
+def _successes(logit: Any, total: Any, trials: Any) -> Any:
+    return _binomial_sums(logit, total, trials)
+
+
+@jax.custom_jvp
+def _binomial_sums(logit: Any, total: Any, trials: Any) -> Any:
+    # A plain log is much quicker than log1p, and is off by only the rounding of 1.
+    larger = jnp.where(logit > 0, total - trials, total) * logit
+    return larger - trials * jnp.log(1 + jnp.exp(-jnp.abs(logit)))
+
+
+_binomial_sums.defjvps(
+    lambda change, _, logit, total, trials: change * (total - trials * jax.nn.sigmoid(logit)),
+    None,
+    None,
+)
+
+
+def _log_factorial(values: Any) -> Any:
+    return (gammaln if isinstance(values, jax.Array) else special.gammaln)(values + 1.0)
+
+
+def _binomial_rows(y: Any, trials: Any) -> Any:
+    # An array, so that other data of this shape do not compile again.
+    ways = _log_factorial(trials) - _log_factorial(y) - _log_factorial(trials - y)
+    return jnp.sum(ways.sum(keepdims=True))
+
+
+def _poisson_sums(eta: Any, total: Any, count: Any) -> Any:
+    return total * eta - count * jnp.exp(eta)
+
+
+def _poisson_rows(y: Any, trials: Any) -> Any:
+    return -jnp.sum(_log_factorial(y).sum(keepdims=True))
+
+
+def _negbinomial_sums(eta: Any, total: Any, count: Any, shape: Any) -> Any:
+    shape = jnp.minimum(shape, _LIMITING)
+    return total * eta - (total + count * shape) * softplus(eta - jnp.log(shape))
+
+
+def _negbinomial_rows(y: Any, trials: Any, shape: Any) -> Any:
+    values, repeats = y, trials
+    if isinstance(y, np.ndarray):
+        values, repeats = np.unique(y, return_counts=True)
+        spare = 0, (1 << len(values).bit_length()) - len(values)
+        values, repeats = np.pad(values, spare), np.pad(repeats * 1.0, spare)
+    rising = _log_rising_ratio(jnp.minimum(shape, _LIMITING), values)
+    return repeats @ rising + _poisson_rows(y, trials)
+
+
 def _is_finite(y: np.ndarray, trials: Any) -> np.ndarray:
     return np.isfinite(y)
 
@@ -132,6 +203,7 @@ _ANY = "finite", _is_finite
 _POSITIVE = "above 0", _is_positive
 _COUNT = "a whole number from 0", _is_count
 _BINARY = ("logit", "probit")
+_SUCCESSES = Merging(_successes, _binomial_rows)
 _LEAST_SCALE = 2.5  # Of brms's default priors.
 FAMILIES = {
     "gaussian": Family(("identity",), _ANY, ("sigma",), dist.Normal),
@@ -140,12 +212,25 @@ FAMILIES = {
         ("identity",), _POSITIVE, ("sigma", "ndt"), _ShiftedLogNormal, True
     ),
     "student": Family(("identity",), _ANY, ("sigma", "nu"), _student),
-    "bernoulli": Family(_BINARY, ("0 or 1", _is_binary), (), dist.BernoulliLogits),
-    "binomial": Family(
-        _BINARY, ("a whole number from 0 to its trials", _is_count), (), dist.BinomialLogits
+    "bernoulli": Family(
+        _BINARY, ("0 or 1", _is_binary), (), dist.BernoulliLogits, merging=_SUCCESSES
     ),
-    "poisson": Family(("log",), _COUNT, (), _poisson, True),
-    "negbinomial": Family(("log",), _COUNT, ("shape",), _negbinomial, True),
+    "binomial": Family(
+        _BINARY,
+        ("a whole number from 0 to its trials", _is_count),
+        (),
+        dist.BinomialLogits,
+        merging=_SUCCESSES,
+    ),
+    "poisson": Family(("log",), _COUNT, (), _poisson, True, Merging(_poisson_sums, _poisson_rows)),
+    "negbinomial": Family(
+        ("log",),
+        _COUNT,
+        ("shape",),
+        _negbinomial,
+        True,
+        Merging(_negbinomial_sums, _negbinomial_rows),
+    ),
 }
 _ALIASES: Mapping[str, str] = {
     "normal": "gaussian",

@@ -1,0 +1,155 @@
+"""Draw group effects given the other parameters, from a quadratic fit to the log likelihood.
+
+That makes a linear mixed model. Its largest factor is eliminated level by level, and the others
+by a Schur complement. Effects are measured here as they act at a *reference* value of the variance
+parameters, so that any other value only multiplies each level's effects by a small matrix.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from jaxbf._estimators.hierarchy.structure import Structure
+
+
+class Quadratic(NamedTuple):
+    """The fit. Arrays over effects are in the order of `Structure.effects`.
+
+    Attributes
+    ----------
+    own, cross, rest : (term, term, level), (level, term, m), (m, m)
+        The curvature: in the first factor's levels, between those and all m others, and in those.
+    pull : (1 + other, effect)
+        The gradient where the effects are 0, and its change with the other parameters.
+    growth : (other,)
+        The change in the log of all these with the other parameters, as with a residual scale.
+    skew : (term, term, term, level)
+        The third derivatives in the first factor's levels, unless they are negligible.
+    kind
+        The type in which to form the Schur complement: single precision, if few digits cancel.
+    """
+
+    own: np.ndarray
+    cross: np.ndarray
+    rest: np.ndarray
+    pull: np.ndarray
+    growth: np.ndarray
+    skew: np.ndarray | None
+    kind: type
+
+
+def draw_effects(
+    structure: Structure,
+    fit: Quadratic,
+    offsets: np.ndarray,
+    maps: Sequence[np.ndarray],
+    noise: np.ndarray,
+    coins: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mirrored (n, 2, effect) draws and their (n, 2) log densities.
+
+    Parameters
+    ----------
+    offsets : (n, other)
+        Of the other parameters from the reference.
+    maps
+        For each factor, the (n, term, term) matrices that take its effects to the reference's.
+    noise, coins : (n, effect), (n, level)
+        Standard normal and standard logistic numbers.
+    """
+    count, (terms, levels) = len(noise), structure.factors[0].shape
+    scale, size = np.exp(offsets @ fit.growth / 2), terms * levels
+    maps = [own * scale[:, None, None] for own in [*maps, np.ones((1, 1, 1))]]
+    pull = scale[:, None] * (fit.pull[0] + offsets @ fit.pull[1:])
+    pairs = np.einsum("nak,nbl->klnab", maps[0], maps[0]).reshape(-1, terms**2)
+    precision = (pairs @ fit.own.reshape(-1, levels)).reshape(terms, terms, count, levels)
+    inverse = _inverse_root(precision + np.eye(terms)[..., None, None])
+    log_volume = np.log(np.einsum("kknl->knl", inverse)).sum(axis=(0, 2))
+    # (n, level, term, term): from a level's gradient to its mean, in units of its own noise.
+    loadings = (inverse.transpose(2, 3, 0, 1).reshape(count, -1, terms) @ maps[0].mT).reshape(
+        count, levels, terms, terms
+    )
+    gradients = pull[:, None, :size].reshape(count, 1, terms, levels)
+    others = np.zeros((count, 2, 0))
+    if len(fit.rest):
+        others, acting, more = _draw_others(structure, fit, maps, loadings, pull, noise[:, size:])
+        moved = acting.reshape(2 * count, -1) @ fit.cross.reshape(size, -1).T
+        gradients = gradients - moved.reshape(count, 2, levels, terms).mT
+        log_volume += more
+    own = noise[:, None, :size].reshape(count, 1, terms, levels) * np.array([1, -1])[:, None, None]
+    log_density = -np.sum(noise**2 + math.log(math.tau), axis=1) / 2 - log_volume
+    log_density = np.repeat(log_density[:, None], 2, axis=1)
+    if fit.skew is not None:
+        # Each level leans to the likelier of its two mirror images (Azzalini & Capitanio 2003).
+        odds = 2 * _cubic(fit.skew, loadings, own[:, 0])[:, None] / scale[:, None, None]
+        odds = np.clip(odds, -3, 3) * np.array([[1], [-1]])
+        signs = np.where(odds > coins[:, None], 1.0, -1.0)
+        own = own * signs[:, :, None]
+        log_density += np.sum(np.log(2 / (1 + np.exp(-odds * signs))), axis=-1)
+    own = own + np.einsum("nlka,npal->npkl", loadings, gradients)
+    first = np.einsum("kanl,npkl->npal", inverse, own)
+    return np.concatenate([first.reshape(count, 2, -1), others], axis=-1), log_density
+
+
+def _inverse_root(precision: np.ndarray) -> np.ndarray:
+    """The inverses of the Cholesky factors of (term, term, ...) matrices, which are overwritten."""
+    inverse = np.zeros_like(precision)
+    for at in range(len(precision)):
+        inverse[at, at] = 1
+        scale = precision[at, at] ** -0.5
+        row = precision[at, at + 1 :] * scale
+        inverse[at, : at + 1] *= scale
+        inverse[at + 1 :, : at + 1] -= row[:, None] * inverse[at, : at + 1]
+        precision[at + 1 :, at + 1 :] -= row[:, None] * row
+    return inverse
+
+
+def _cubic(skew: np.ndarray, loadings: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The (n, level) cubic terms, less the linear part that the mean already allows for."""
+    loadings = np.ascontiguousarray(loadings.transpose(2, 3, 0, 1))
+    offsets = np.einsum("kanl,nkl->anl", loadings, noise)
+    products = offsets[:, None] * offsets - 3 * np.einsum("kanl,kbnl->abnl", loadings, loadings)
+    return np.sum(offsets * np.einsum("abcl,bcnl->anl", skew, products), axis=0) / 6
+
+
+def _draw_others(
+    structure: Structure,
+    fit: Quadratic,
+    maps: Sequence[np.ndarray],
+    loadings: np.ndarray,
+    pull: np.ndarray,
+    noise: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The other factors' (n, 2, m) effects, those as they act, and the log volume of the draw."""
+    (count, width), (terms, levels) = noise.shape, structure.factors[0].shape
+
+    def apply(rows: np.ndarray, transposed: bool) -> np.ndarray:
+        """The maps, or their transposes, times (n, m, ...) arrays."""
+        result, start = np.empty_like(rows, order="C"), 0
+        for own, factor in zip(
+            maps[1:], [*structure.factors[1:], [structure.coefficients]], strict=True
+        ):
+            part, start = slice(start, start + np.size(factor)), start + np.size(factor)
+            shape = count, len(factor), np.size(factor) // len(factor) * rows.shape[2]
+            product = (own.mT if transposed else own) @ rows[:, part].reshape(shape)
+            result[:, part] = product.reshape(result[:, part].shape)
+        return result
+
+    explained, cross = np.empty((count, width, width)), fit.cross.astype(fit.kind)
+    # One draw at a time stays in the cache, where the product is large.
+    for part in np.array_split(np.arange(count), min(count, 1 + count * cross.size // 2**17)):
+        shrunk = (loadings[part].astype(fit.kind) @ cross).reshape(len(part), -1, width)
+        explained[part] = shrunk.mT @ shrunk
+    precision = apply(apply(fit.rest - explained, True).mT, True)
+    precision += np.diag(structure.is_grouped[-width:])
+    first = pull[:, : terms * levels].reshape(count, terms, levels)
+    means = np.einsum("nlka,nlk->nla", loadings, np.einsum("nlka,nal->nlk", loadings, first))
+    left = pull[:, terms * levels :] - means.reshape(count, -1) @ fit.cross.reshape(-1, width)
+    roots, draws = np.linalg.cholesky(precision), np.empty((count, width, 2))
+    for at, own in enumerate(apply(left[..., None], True)):
+        scores = lapack.dtrtrs(roots[at].T, own, trans=1)[0] + noise[at, :, None] * [1, -1]
+        draws[at] = lapack.dtrtrs(roots[at].T, scores)[0]
+    return draws.mT, apply(draws, False).mT, -np.log(np.einsum("nii->ni", roots)).sum(axis=1)

@@ -1,0 +1,133 @@
+"""The estimator: draw from a cell's proposal, and weigh by the model's own density.
+
+Cells whose ratio is wanted use the same random numbers, so that most of their errors cancel.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbf._engine import POINTS, SEGMENT, Block
+from jaxbf._estimators import policy
+from jaxbf._estimators.chains import Chains
+from jaxbf._estimators.contract import WEIGHTED, Estimator, Step
+from jaxbf._estimators.hierarchy.proposal import Proposal, Target, fit_proposal
+from jaxbf._estimators.hierarchy.structure import Structure, find_structure
+from jaxbf._estimators.job import Job
+from jaxbf._estimators.monitor import Monitor, clamping, empty_monitor
+from jaxbf._model import Cells
+from jaxbf.core._copula import resample
+from jaxbf.core._diagnostics import largest, pareto_k, standard_error, tail_index
+from jaxbf.core._namespace import log_sum_exp
+
+_COMMON_STREAM = 2**34
+
+
+class _Sampler:
+    """A proposal and the seed of its draws. It is no pytree, and so stays whole in a block."""
+
+    def __init__(self, proposal: Proposal | None, seed: int) -> None:
+        self.proposal, self.seed = proposal, seed
+
+
+class State(NamedTuple):
+    """One cell's sampler, its (pair, 2) log weights so far, and the chains that would take over."""
+
+    chains: Chains
+    sampler: Any
+    log_weights: Any
+    monitor: Monitor
+
+
+def structure_of(job: Job, cells: Cells) -> Structure | None:
+    """The structure of these cells' density, which is looked for once in a job."""
+    if cells.density not in job.structures:
+        job.structures[cells.density] = find_structure(job.programs, cells.take([0]))
+    return job.structures[cells.density]
+
+
+def _prepare(job: Job, block: Block) -> None:
+    rows = (np.zeros((POINTS, block.cells.density.dim)),)
+    for kernel in (job.programs.gradients(block), job.programs.points(block)):
+        block.prepare(kernel, rows)
+
+
+def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
+    structure, climbs = structure_of(job, block.cells), block.fetch(chains.climbs)
+    assert structure is not None
+    seeds, samplers = block.keys().view(np.uint64)[:, 0], []
+    if job.shares_noise:
+        seeds[:] = job.stream(_COMMON_STREAM).integers(2**63)
+    for at in np.flatnonzero(block.active):
+        start = climbs.ends.position[at, np.argmax(climbs.ends.log_density[at])]
+        target = Target(job, block.cells.take([at]), structure, start)
+        proposal = fit_proposal(target, start, climbs.centre[at], np.random.default_rng(seeds[at]))
+        samplers.append(_Sampler(proposal, int(seeds[at])))
+    unsuited = block.active.copy()
+    unsuited[block.active] = [sampler.proposal is None for sampler in samplers]
+    blank = block.put_arrays((np.zeros((0, 2)), empty_monitor(block.cells.density, None)))
+    return Step(State(chains, block.put_each(samplers), *blank), unsuited=unsuited)
+
+
+def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
+    count, density = policy.PAIRS_AT_ONCE, block.cells.density
+    found = [
+        _draw(state.sampler[at], len(state.log_weights[at]), count)
+        for at in np.flatnonzero(block.active)
+    ]
+    points, log_proposal = block.put_each(found)
+    heights = block.run(job.programs.points(block), (points,))[0]
+    job.report(block, 2 * count)
+    *sums, segments = block.map(
+        _add, state.log_weights, state.monitor, points, heights, log_proposal, density=density
+    )
+    return Step(State(state.chains, state.sampler, *sums), 2 * count, [(segments, None)])
+
+
+def _draw(sampler: Any, num_drawn: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    points, log_density = sampler.proposal.draw(
+        np.random.default_rng([sampler.seed, num_drawn]), count
+    )
+    return points.reshape(2 * count, -1), log_density.ravel()
+
+
+def _add(
+    log_weights: np.ndarray, monitor: Monitor, points: np.ndarray, *logs: np.ndarray, density: Any
+) -> tuple[np.ndarray, Monitor, np.ndarray]:
+    new = logs[0] - logs[1]
+    drawn = resample(points, np.exp(_clean(new) - _clean(new).max()), POINTS)
+    monitor = monitor.charge(len(new) / policy.WEIGHTS_PER_DRAW, 0).observe(drawn, density)
+    segments = points.reshape(-1, SEGMENT, density.dim)
+    return np.vstack([log_weights, new.reshape(-1, 2)]), monitor, segments
+
+
+def _clean(log_weights: np.ndarray) -> np.ndarray:
+    """NaN counts as zero density, as it does for the sampler, and is reported."""
+    return np.where(log_weights < np.inf, log_weights, -np.inf)
+
+
+def _summarise(log_weights: np.ndarray, monitor: Monitor) -> dict[str, Any]:
+    pairs = np.logaddexp(*_clean(log_weights).T)
+    total, count = log_sum_exp(pairs), log_weights.size
+    shares = np.exp(pairs - total)
+    return monitor.summary() | {
+        "log_ml": total - np.log(count),
+        "mcse": standard_error(len(shares) * shares.var(), float(count), total),
+        "num_draws": count,
+        "non_finite": np.mean(~(log_weights < np.inf)),
+        "weight_ess": 1 / np.sum(shares**2),
+        "pareto_k": pareto_k(largest(pairs, 1 + int(3 * len(pairs) ** 0.5))),
+        "tail_index": tail_index(pairs),
+    }
+
+
+def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
+    summary = block.fetch(block.map(_summarise, state.log_weights, state.monitor))
+    return summary | clamping(job, block, state.monitor.witnesses)
+
+
+def _log_weights(state: State, at: int) -> np.ndarray:
+    return _clean(state.log_weights[at])
+
+
+ESTIMATOR = Estimator(WEIGHTED, _prepare, _init, _extend, _result, log_weights=_log_weights)

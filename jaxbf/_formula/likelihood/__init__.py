@@ -1,0 +1,1 @@
+"""The response's density: its families, and the forms in which it is quick to evaluate."""
