@@ -176,9 +176,15 @@ class Anchors:
         )
 
     def want_as_many(self, rows: np.ndarray, leaders: np.ndarray) -> bool:
-        """`want` as many draws as any of the leaders has, or is to have."""
-        goal = np.maximum(self.wanted, self.num_draws)[leaders].max()
-        return self.want(rows, np.full(len(rows), goal) * (self.wanted[rows] < goal))
+        """Plan for as many draws as any of the leaders has, or is to have."""
+        goal = np.maximum(self.wanted, self.num_draws)[leaders].max(
+            where=~self.given_up[leaders], initial=0
+        )
+        rows = rows[
+            self.can_grow[rows] & (self.num_draws[rows] < goal) & ~np.isin(rows, list(self.splits))
+        ]
+        self.wanted[rows] = goal
+        return bool(len(rows))
 
     def restart(self, rows: np.ndarray, estimator: str) -> None:
         """Discard any draws, and go on with this estimator."""

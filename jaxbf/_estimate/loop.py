@@ -16,7 +16,7 @@ from jaxbf._estimators import ESTIMATORS, policy
 from jaxbf._estimators.chains import take_smaller_steps, warm_up
 from jaxbf._estimators.contract import BRIDGED, Estimator, Step
 from jaxbf._estimators.folds import adopt_pilot
-from jaxbf._estimators.funnels import AS_WRITTEN, Funnel, non_centre
+from jaxbf._estimators.funnels import Funnel, non_centre
 from jaxbf._estimators.hierarchy.estimator import structure_of
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes import doubts, starts
@@ -188,7 +188,7 @@ def _review(job: Job, anchors: Anchors, batch: Batch) -> None:
     failed, rows = _summarise(job, anchors, batch), batch.rows
     is_part, density = anchors.is_part[rows], batch.block.cells.density
     if density.has_quadrature and (failed["clamped"] & batch.block.active).any():
-        raise Funnel(density, [AS_WRITTEN])
+        raise Funnel(density, ())
     for split in anchors.splits.values():
         split.prune()
     several = [
@@ -231,7 +231,7 @@ def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: A
         if not (mask := mask & batch.block.active).any():
             return
     if batch.estimator == "hierarchy" and batch.block.cells.density in job.stand_ins:
-        raise Funnel(batch.block.cells.density, [AS_WRITTEN])
+        raise Funnel(batch.block.cells.density, ())
     non_centre(batch.block.cells.density)
     batch.chains = batch.state.chains
     new = _move(job, anchors, batch, mask, "chains")

@@ -101,18 +101,23 @@ class Pool:
     def refine(self, allowed: float) -> bool:
         """Plan more anchors or more draws for this variance. Returns whether there are any."""
         anchors, rows = self.anchors, self.rows[self.sampled]
+        if self._even_out():
+            return True
         if self._share_draws:
             is_planned = self._refine_pool(allowed)
         else:
             is_planned = anchors.want_variance(rows, allowed, self.variance)
-        if self.denominator is not None:
-            # Errors cancel only between draws that both have.
-            rows = np.append(self.rows[self.sampled], self.denominator.rows)
-            is_planned |= anchors.want_as_many(rows if self._are_paired(rows) else rows[-1:], rows)
-        return is_planned
+        return self._even_out() or is_planned
 
-    def _are_paired(self, rows: np.ndarray) -> bool:
-        return all(self.anchors.log_weights(row) is not None for row in rows)
+    def _even_out(self) -> bool:
+        """Plan as many draws for each as for any, since errors cancel only draw by draw."""
+        if self.denominator is None:
+            return False
+        rows = np.append(self.rows[self.sampled], self.denominator.rows)
+        paired = [row for row in rows[:-1] if self.anchors.log_weights(row) is not None]
+        if self.anchors.log_weights(rows[-1]) is None:
+            paired = []
+        return self.anchors.want_as_many(np.array([*paired, rows[-1]]), rows)
 
     def _below(self) -> Denominator | None:
         """The denominator's estimate, if there is a sound one."""

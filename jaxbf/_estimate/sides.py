@@ -10,11 +10,13 @@ from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.table import Table, entry_of
 from jaxbf._estimators import bridge, policy, thermodynamic
 from jaxbf._estimators.contract import GIVEN
-from jaxbf._estimators.funnels import AS_WRITTEN
 from jaxbf._estimators.hierarchy.estimator import structure_of
 from jaxbf._estimators.job import Job
 from jaxbf._model import Model, Part
 from jaxbf.results import Fingerprint, MarginalLikelihood, Observations
+
+# Among a table's non-centred sites, which checkpoints save, such names count the failed stand-ins.
+_FAILED_FORM = "(form) "
 
 Source: TypeAlias = Model | Fit | MarginalLikelihood
 
@@ -33,7 +35,7 @@ class Side:
     ) -> None:
         self.source, self.name, self.parts = source, name, list(parts)
         self.mass: Side | None = None
-        self._job, self._stand_ins = job, dict[int, Part]()
+        self._job, self._stand_ins = job, dict[tuple[int, int], Part]()
         self.offsets = np.cumsum([0, *(part.cells.size for part in parts)])
         # Rows that no part covers share one last cell.
         cell_of_row = np.full(num_rows, self.offsets[-1])
@@ -113,27 +115,33 @@ class Side:
             columns = {"log_ml": log_joint, "variance": 0, "route": GIVEN}
             self.table.enter(entry_of(np.arange(*self.offsets[index:][:2]), columns, problems))
 
+    def change_form(self, sites: frozenset[str]) -> None:
+        """Non-centre these sites from now on, or with none, go on to the next stand-in."""
+        self.table.non_centred |= sites or {f"{_FAILED_FORM}{self._num_failed_forms}"}
+
+    @property
+    def _num_failed_forms(self) -> int:
+        return sum(name.startswith(_FAILED_FORM) for name in self.table.non_centred)
+
     def stand_in(self, index: int) -> Part:
-        """A part in the form that is likely to be the quickest, which has the same integrals."""
-        if index not in self._stand_ins:
-            job, part = self._job, self.parts[index]
-            model, density = part.model.integrated(), part.cells.density
+        """A part with the same integrals, in the quickest form that has not failed."""
+        job, part, number = self._job, self.parts[index], self._num_failed_forms
+        if (index, number) not in self._stand_ins:
+            model, density = part.model.integrated(number), part.cells.density
             settings = job.method, job.sampler, density, job.engine.vectorized
-            if model is part.model and policy.may_draw_effects(*settings):
+            if model is part.model and not number and policy.may_draw_effects(*settings):
                 model = model.expanded(density.centred)
             if model is not part.model and not isinstance(self.source, Fit):
                 (part,) = part.for_model(model, part.switchable)
                 job.stand_ins.add(part.cells.density)
-            self._stand_ins[index] = part
-        return self._stand_ins[index]
+            self._stand_ins[index, number] = part
+        return self._stand_ins[index, number]
 
     def part_to_sample(self, index: int) -> Part:
-        """Its `stand_in` unless that has failed, and else non-centred where the table says so."""
+        """Its `stand_in` if that is of use, and else non-centred wherever the table says so."""
         part, cells = self.parts[index], self.stand_in(index).cells
-        may_stand_in = (
-            cells.density in self._job.stand_ins and AS_WRITTEN not in self.table.non_centred
-        )
-        if may_stand_in and (cells.density.has_quadrature or structure_of(self._job, cells)):
+        is_other = cells.density in self._job.stand_ins
+        if is_other and (cells.density.has_quadrature or structure_of(self._job, cells)):
             return self.stand_in(index)
         if sites := part.cells.density.centred & self.table.non_centred:
             (self.parts[index],) = part.for_model(part.model.non_centring(sites), part.switchable)

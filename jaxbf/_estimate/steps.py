@@ -175,7 +175,7 @@ class _Solver:
     ) -> list[Pool] | None:
         """Sample the tasks and enter what comes of it, unless sites must first be non-centred."""
         self.job.clock.check()
-        self.job.shares_noise = self._can_pair(tasks)
+        self.job.shares_noise, self.job.drafts = self._can_pair(tasks), {}
         if self.job.shares_noise and all(task.side == 0 for task in tasks):
             # The denominator is done, but only to what its own step's ratios needed.
             tasks, margins = [*tasks, Task(1, 0, np.arange(1), False)], [*margins, 1]
@@ -196,7 +196,7 @@ class _Solver:
         except Funnel as funnel:
             for task, pool in zip(tasks, pools, strict=True):
                 if pool.part.cells.density is funnel.density:
-                    self.sides[task.side].table.non_centred |= funnel.sites
+                    self.sides[task.side].change_form(funnel.sites)
             return None
         self._enter_pools(tasks, pools, is_final=True)
         return pools

@@ -15,12 +15,12 @@ from jaxbf._model import Density
 from jaxbf.core._namespace import Array, namespace
 from jaxbf.core._transport import fit_map
 
-AS_WRITTEN = "(as written)"
-"""Among the sites of a `Funnel`, it asks for the model's own density in place of a stand-in."""
-
 
 class Funnel(Exception):
-    """Abandons a run, to start again with some sites non-centred, or else `AS_WRITTEN`."""
+    """Abandons a run, to start again with some sites non-centred.
+
+    With no sites, the density stood in for a model's own, and the next form is to be tried.
+    """
 
     def __init__(self, density: Density, sites: Iterable[str]) -> None:
         self.density, self.sites = density, frozenset(sites)

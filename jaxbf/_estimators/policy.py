@@ -63,7 +63,8 @@ def effort_for_simulations(dim: int, precision: float) -> Effort:
 
 def first_draws(estimator: str, effort: Effort) -> int:
     """The draws before weights are first judged, or 0 for chains. Uneven ones need more."""
-    return effort.pilot_draws * {"importance": 1, "hierarchy": 1, "mixture": 4}.get(estimator, 0)
+    shares = {"importance": 1, "hierarchy": 0.5, "mixture": 4}
+    return int(effort.pilot_draws * shares.get(estimator, 0))
 
 
 def next_stage(num_draws: np.ndarray, goal: np.ndarray) -> np.ndarray:
@@ -364,8 +365,10 @@ below which chains are quicker."""
 MAX_FITTING_ROUNDS, SETTLED_STEP, LARGE_STEP = 12, 0.03, 0.3
 """Rounds of fitting. One more follows a step that is this small, as a divergence for each
 coordinate. The likelihood's quadratic is refitted then, and after a step that is this large."""
-MEAN_GRADIENT_PAIRS, NEGLIGIBLE_SKEW = 32, 0.1
-"""The draws that place the effects, and the variance of log weights that skew may leave."""
+MEAN_GRADIENT_PAIRS, CURVATURE_PAIRS = 32, 4
+"""The mirrored draws over which the quadratic's gradient is averaged, and at last its curvature."""
+NEGLIGIBLE_SKEW = 0.1
+"""The variance of the log weights that the skew of the effects may add, and be left alone."""
 
 
 def fitting_draws(dim: int) -> int:

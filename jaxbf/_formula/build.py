@@ -122,9 +122,9 @@ class FormulaModel(Printable, Model):
         """Internal: the model with its group effects as parameters."""
         return self._replace(fn=replace(self.fn, sums=None, layout=None, levels=None))
 
-    def integrated(self) -> Self:
+    def integrated(self, rule: int) -> Self:
         """Internal: as `Model.integrated`."""
-        fn = self.fn.integrated(has_own_data=self.fn.response not in self._inputs)
+        fn = self.fn.integrated(self.fn.response not in self._inputs, rule)
         return (
             self if fn is self.fn or fn.priors.keys() <= self.fixed.keys() else self._replace(fn=fn)
         )

@@ -92,12 +92,12 @@ class MixedModel:
                 eta += column * effects[:, index][grouping.factor.codes]
         numpyro.sample(self.response, self._distribution(eta, extras), obs=y)
 
-    def integrated(self, has_own_data: bool) -> "MixedModel":
+    def integrated(self, has_own_data: bool, rule: int) -> "MixedModel":
         """The same model, with its group effects integrated by quadrature if that is quicker."""
         if self.layout is None or self.family.merging is None or len(self.priors) > _MAX_WEIGHED:
             return self
         sums = self._sums(self.layout, self.y) if has_own_data else None
-        levels = distinct_levels(self.layout, sums)
+        levels = distinct_levels(self.layout, sums, rule)
         return self if levels is None else replace(self, levels=levels)
 
     def expanded(self) -> "MixedModel":
@@ -144,7 +144,7 @@ class MixedModel:
         if levels is None:
             return Computed(by_row, len(y), rest + jnp.sum(place_fn(eta)))
         loadings = jnp.tensordot(roots[0].T, levels.layout.columns[0], 1)
-        total, is_inexact = integrate(place_fn, eta, loadings, levels.repeats)
+        total, is_inexact = integrate(place_fn, eta, loadings, levels)
         return Computed(by_row, len(y), rest + total, is_inexact)
 
     def suited_to(self, responses: np.ndarray) -> "MixedModel":

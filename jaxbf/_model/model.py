@@ -280,8 +280,8 @@ class Model:
         """Internal: the same model, in a form whose every site can be drawn."""
         return self
 
-    def integrated(self) -> Self:
-        """Internal: a model of the same integral with fewer parameters, or else this one."""
+    def integrated(self, rule: int) -> Self:
+        """Internal: the model with effects integrated by a numbered rule, if it has that rule."""
         return self
 
     def expanded(self, centred: Collection[str]) -> Self:

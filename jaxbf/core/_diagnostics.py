@@ -139,9 +139,9 @@ def largest(values: Array, count: int) -> Array:
     return namespace(values).sort(values, axis=-1)[..., -count:]
 
 
-def tail_index(log_weights: Array) -> Array:
-    """Hill's (1975) estimate, from the largest log weights along the last axis."""
-    tail = largest(log_weights, HILL_SIZE + 1)
+def tail_index(log_weights: Array, count: int = HILL_SIZE) -> Array:
+    """Hill's (1975) estimate, from so many of the largest log weights along the last axis."""
+    tail = largest(log_weights, count + 1)
     return namespace(tail).mean(tail[..., 1:] - tail[..., :1], axis=-1)
 
 

@@ -125,31 +125,32 @@ def _draw_others(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The other factors' (n, 2, m) effects, those as they act, and the log volume of the draw."""
     (count, width), (terms, levels) = noise.shape, structure.factors[0].shape
+    shapes = [*(factor.shape for factor in structure.factors[1:]), (1, len(structure.coefficients))]
 
-    def apply(rows: np.ndarray, transposed: bool) -> np.ndarray:
-        """The maps, or their transposes, times (n, m, ...) arrays."""
-        result, start = np.empty_like(rows, order="C"), 0
-        for own, factor in zip(
-            maps[1:], [*structure.factors[1:], [structure.coefficients]], strict=True
-        ):
-            part, start = slice(start, start + np.size(factor)), start + np.size(factor)
-            shape = count, len(factor), np.size(factor) // len(factor) * rows.shape[2]
-            product = (own.mT if transposed else own) @ rows[:, part].reshape(shape)
-            result[:, part] = product.reshape(result[:, part].shape)
+    def apply(matrices: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+        """A matrix for each factor, which acts on all its levels, times (n, m, k) arrays."""
+        result, start = np.empty(rows.shape, rows.dtype), 0
+        for own, (height, length) in zip(matrices, shapes, strict=True):
+            part, start = slice(start, start + height * length), start + height * length
+            shape = len(rows), height, length * rows.shape[2]
+            np.matmul(own, rows[:, part].reshape(shape), out=result[:, part].reshape(shape))
         return result
 
-    explained, cross = np.empty((count, width, width)), fit.cross.astype(fit.kind)
-    # One draw at a time stays in the cache, where the product is large.
-    for part in np.array_split(np.arange(count), min(count, 1 + count * cross.size // 2**17)):
-        shrunk = (loadings[part].astype(fit.kind) @ cross).reshape(len(part), -1, width)
-        explained[part] = shrunk.mT @ shrunk
-    precision = apply(apply(fit.rest - explained, True).mT, True)
-    precision += np.diag(structure.is_grouped[-width:])
     first = pull[:, : terms * levels].reshape(count, terms, levels)
     means = np.einsum("nlka,nlk->nla", loadings, np.einsum("nlka,nal->nlk", loadings, first))
     left = pull[:, terms * levels :] - means.reshape(count, -1) @ fit.cross.reshape(-1, width)
-    roots, draws = np.linalg.cholesky(precision), np.empty((count, width, 2))
-    for at, own in enumerate(apply(left[..., None], True)):
-        scores = lapack.dtrtrs(roots[at].T, own, trans=1)[0] + noise[at, :, None] * [1, -1]
-        draws[at] = lapack.dtrtrs(roots[at].T, scores)[0]
-    return draws.mT, apply(draws, False).mT, -np.log(np.einsum("nii->ni", roots)).sum(axis=1)
+    left = apply([own.mT for own in maps[1:]], left[..., None])
+    cross, rest, loadings, *transposed = (
+        x.astype(fit.kind) for x in (fit.cross, fit.rest, loadings, *(own.mT for own in maps[1:]))
+    )
+    draws, diagonals = np.empty((count, width, 2)), np.empty((count, width))
+    prior, mirrored = np.diag(structure.is_grouped[-width:]), noise[..., None] * [1, -1]
+    # Where the matrices are large, one draw at a time stays in the cache.
+    for part in np.array_split(np.arange(count), min(count, 1 + count * cross.size // 2**17)):
+        shrunk = (loadings[part] @ cross).reshape(len(part), -1, width)
+        own = [x[part] for x in transposed]
+        precision = apply(own, apply(own, rest - shrunk.mT @ shrunk).mT).astype(float) + prior
+        for at, root in zip(part, np.linalg.cholesky(precision), strict=True):
+            scores = lapack.dtrtrs(root.T, left[at], trans=1)[0] + mirrored[at]
+            draws[at], diagonals[at] = lapack.dtrtrs(root.T, scores)[0], root.diagonal()
+    return draws.mT, apply(maps[1:], draws).mT, -np.log(diagonals).sum(axis=1)

@@ -61,7 +61,8 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
     for at in np.flatnonzero(block.active):
         start = climbs.ends.position[at, np.argmax(climbs.ends.log_density[at])]
         target = Target(job, block.cells.take([at]), structure, start)
-        proposal = fit_proposal(target, start, climbs.centre[at], np.random.default_rng(seeds[at]))
+        drafts = job.drafts.setdefault(block.cells.density, []) if job.shares_noise else []
+        proposal = fit_proposal(target, climbs.centre[at], int(seeds[at]), drafts)
         samplers.append(_Sampler(proposal, int(seeds[at])))
     unsuited = block.active.copy()
     unsuited[block.active] = [sampler.proposal is None for sampler in samplers]
@@ -86,7 +87,7 @@ def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step
 
 def _draw(sampler: Any, num_drawn: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     points, log_density = sampler.proposal.draw(
-        np.random.default_rng([sampler.seed, num_drawn]), count
+        np.random.default_rng([sampler.seed, 4, num_drawn]), count
     )
     return points.reshape(2 * count, -1), log_density.ravel()
 
@@ -109,15 +110,15 @@ def _clean(log_weights: np.ndarray) -> np.ndarray:
 def _summarise(log_weights: np.ndarray, monitor: Monitor) -> dict[str, Any]:
     pairs = np.logaddexp(*_clean(log_weights).T)
     total, count = log_sum_exp(pairs), log_weights.size
-    shares = np.exp(pairs - total)
+    shares, tail = np.exp(pairs - total), int(len(pairs) ** 0.5 * 3)
     return monitor.summary() | {
         "log_ml": total - np.log(count),
         "mcse": standard_error(len(shares) * shares.var(), float(count), total),
         "num_draws": count,
         "non_finite": np.mean(~(log_weights < np.inf)),
         "weight_ess": 1 / np.sum(shares**2),
-        "pareto_k": pareto_k(largest(pairs, 1 + int(3 * len(pairs) ** 0.5))),
-        "tail_index": tail_index(pairs),
+        "pareto_k": pareto_k(largest(pairs, tail + 1)),
+        "tail_index": tail_index(pairs, tail // 2),
     }
 
 

@@ -17,6 +17,8 @@ from jaxbf._model import Cells
 _NEAR, _FAR = 1e-4, 0.5
 # In units of the prior's precision. It keeps the curvature invertible where data say nothing.
 _RIDGE = 1e-4
+# For the squared error of the quadratic's gradient at 0, in standard deviations.
+_EXACT_GAP = 1e-4
 # The least share of a curvature that the Schur complement must keep, for single precision to do.
 _MIN_KEPT = 3e-4
 
@@ -28,14 +30,12 @@ class Target:
         self.job, self.structure, self._block = job, structure, job.programs.host_block(cell)
         self._effects, self._is_grouped = structure.effects, structure.is_grouped
         self._order = np.argsort(np.concatenate([structure.others, self._effects]))
-        self._origin = start[self._effects] * ~self._is_grouped
+        self.start, self.origin = start, start[self._effects] * ~self._is_grouped
 
     def join(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """Positions, from (..., other) and (..., effect) values that broadcast."""
         shape = np.broadcast_shapes(others.shape[:-1], effects.shape[:-1])
-        parts = [
-            np.broadcast_to(x, (*shape, x.shape[-1])) for x in (others, effects + self._origin)
-        ]
+        parts = [np.broadcast_to(x, (*shape, x.shape[-1])) for x in (others, effects + self.origin)]
         return np.concatenate(parts, axis=-1).take(self._order, axis=-1)
 
     def _run(self, others: np.ndarray, effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -62,12 +62,15 @@ class Conditional(NamedTuple):
     ----------
     inverses
         For each factor, the pseudo-inverse of its gradient at the reference and no effects.
+    is_exact
+        Whether the gradient is linear in the first factor's effects, as it is for normal data.
     """
 
     target: Target
     reference: np.ndarray
     inverses: list[np.ndarray]
     fit: Quadratic
+    is_exact: bool
 
     def maps(self, others: np.ndarray) -> list[np.ndarray]:
         """See `draw_effects`. By the chain rule, they act on that gradient too."""
@@ -119,12 +122,16 @@ class Conditional(NamedTuple):
         heights, gradients = self.target.gradients(others[:, None], effects)
         return np.mean(heights - log_density, axis=1), gradients.mean(axis=1)
 
+    def typical_draws(self, rng: np.random.Generator, others: np.ndarray) -> np.ndarray:
+        """(n, effect) draws at one value of the other parameters, pair after pair."""
+        rows = np.tile(others, (policy.MEAN_GRADIENT_PAIRS, 1))
+        return self.draw(rows, *self.noise(rng, len(rows)))[0].reshape(2 * len(rows), -1)
+
     def refitted(self, rng: np.random.Generator, centre: np.ndarray, count: int) -> "Conditional":
         """At a new reference, over so many mirrored pairs of its own draws there."""
-        others = np.tile(centre, (policy.MEAN_GRADIENT_PAIRS, 1))
-        draws = self.draw(others, *self.noise(rng, len(others)))[0]
-        draws = draws.reshape(-1, draws.shape[-1])
-        return fit_conditional(self.target, centre, draws, 2 * count, draws.std(axis=0))
+        draws = self.typical_draws(rng, centre)
+        count = 1 if self.is_exact else 2 * count
+        return fit_conditional(self.target, centre, draws, count, draws.std(axis=0))
 
 
 def fit_conditional(
@@ -158,12 +165,15 @@ def fit_conditional(
     gradient = at_draws.mean(axis=0)
     links, growth = _links(target, reference, bases, steps[0])
     pull = np.vstack([gradient + product, links - np.outer(growth, gradient)])
-    skew = _third_derivatives(target, reference, mean, steps[:terms]) if len(draws) > 1 else None
-    at_zero = structure.split(target.slopes(reference, np.zeros(size)))
-    inverses = [np.linalg.pinv(x, rcond=1e-11) for x in at_zero]
-    return Conditional(
-        target, reference, inverses, Quadratic(own, cross, rest, pull, growth, skew, kind)
-    )
+    at_zero = target.slopes(reference, np.zeros(size))
+    gap = (at_zero - pull[0] + _RIDGE * mean)[:first] * spread[:first]
+    is_exact = bool(np.sum(gap**2) < _EXACT_GAP and mean.any())
+    skew = None
+    if len(draws) > 1 and not is_exact:
+        skew = _third_derivatives(target, reference, mean, steps[:terms])
+    inverses = [np.linalg.pinv(x, rcond=1e-11) for x in structure.split(at_zero)]
+    fit = Quadratic(own, cross, rest, pull, growth, skew, kind)
+    return Conditional(target, reference, inverses, fit, is_exact)
 
 
 def _made_positive(
@@ -240,18 +250,34 @@ class Proposal(NamedTuple):
 
 
 def fit_proposal(
-    target: Target, start: np.ndarray, typical: np.ndarray, rng: np.random.Generator
+    target: Target, typical: np.ndarray, seed: int, drafts: list[Proposal]
 ) -> Proposal | None:
-    """From a high point of the joint density and the prior's centre, unless it does not settle."""
-    with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
-        return _fit_proposal(target, start, typical, rng)
+    """A proposal, unless its steps do not settle.
+
+    Parameters
+    ----------
+    typical : (dim,)
+        The prior's centre.
+    drafts
+        The proposals of like cells, a round before their last. If the first does not suit this
+        cell, its own is added. The last round's noise is the same for all, and so cancels too.
+    """
+    with np.errstate(all="ignore"):
+        for draft in drafts[:1]:
+            with contextlib.suppress(np.linalg.LinAlgError):
+                proposal, size = _finish(_adapted(draft, target, seed), seed)
+                DEBUG and print("  warm", size)
+                if size < policy.SETTLED_STEP:
+                    return proposal
+        with contextlib.suppress(np.linalg.LinAlgError):
+            if draft := _draft(target, typical, np.random.default_rng([seed, 1])):
+                drafts.append(draft)
+                return _finish(draft, seed)[0]
     return None
 
 
-def _fit_proposal(
-    target: Target, start: np.ndarray, typical: np.ndarray, rng: np.random.Generator
-) -> Proposal | None:
-    structure = target.structure
+def _draft(target: Target, typical: np.ndarray, rng: np.random.Generator) -> Proposal | None:
+    structure, start = target.structure, target.start
     # The top of the joint density says little about variances: they run off to either end.
     centre = np.where(structure.is_direct, start[structure.others], typical[structure.others])
     spread = np.where(structure.is_grouped, 0.1, np.abs(start[structure.effects]) / 100 + 1e-5)
@@ -260,32 +286,46 @@ def _fit_proposal(
     for _ in range(policy.MAX_MARGINAL_CLIMBS):
         last, centre = centre, _climb_marginal(conditional, centre, spread, rng)
         conditional = conditional.refitted(rng, centre, 1)
-        DEBUG and print("  climb", np.abs(centre - last).max())
         if np.abs(centre - last).max() < policy.NEAR_SHIFT:
             break
-    copula, count = (
-        Copula(centre, spread, np.zeros((2, dim)), np.eye(dim)),
-        policy.fitting_draws(dim),
-    )
-    num_settled = 0
+    copula = Copula(centre, spread, np.zeros((2, dim)), np.eye(dim))
     for _ in range(policy.MAX_FITTING_ROUNDS):
-        noise = balanced_noise(rng, count * (1 + num_settled), dim)
-        points, log_density = copula.place(noise)
-        heights, gradients = conditional.marginal(rng, points)
-        copula, size = copula.improved(noise, heights - log_density, gradients, policy.MAX_SHIFT)
-        target.job.report()
-        DEBUG and print(
-            f"  round {len(noise)} {size:.4f} var {np.var(heights - log_density):.2f}",
-            conditional.fit.skew is not None,
-            conditional.fit.kind.__name__,
-            *([np.round(copula.centre, 1), np.round(copula.spread, 2)] if DEBUG == "2" else []),
-        )
-        if num_settled:
+        copula, size = _improve(copula, conditional, rng, policy.fitting_draws(dim))
+        if size < policy.SETTLED_STEP:
             return Proposal(copula, conditional)
-        num_settled += size < policy.SETTLED_STEP
-        if num_settled or size > policy.LARGE_STEP:
-            conditional = conditional.refitted(rng, copula.centre, 1 + 3 * num_settled)
+        if size > policy.LARGE_STEP:
+            conditional = conditional.refitted(rng, copula.centre, 1)
     return None
+
+
+def _adapted(draft: Proposal, target: Target, seed: int) -> Proposal:
+    """Another cell's draft, with this one's quadratic."""
+    old = draft.conditional
+    draws = old.typical_draws(np.random.default_rng([seed, 2]), old.reference)
+    draws += old.target.origin - target.origin
+    conditional = fit_conditional(target, old.reference, draws, 1, draws.std(axis=0))
+    return Proposal(draft.copula, conditional)
+
+
+def _finish(draft: Proposal, seed: int) -> tuple[Proposal, float]:
+    """After the last and longest round, and the size of its step."""
+    rng, copula = np.random.default_rng([seed, 3]), draft.copula
+    conditional = draft.conditional.refitted(rng, copula.centre, policy.CURVATURE_PAIRS)
+    copula, size = _improve(copula, conditional, rng, 2 * policy.fitting_draws(len(copula.centre)))
+    return Proposal(copula, conditional), size
+
+
+def _improve(
+    copula: Copula, conditional: Conditional, rng: np.random.Generator, count: int
+) -> tuple[Copula, float]:
+    noise = balanced_noise(rng, count, len(copula.centre))
+    points, log_density = copula.place(noise)
+    heights, gradients = conditional.marginal(rng, points)
+    conditional.target.job.report()
+    DEBUG and print(
+        f"  round {count} var {np.var(heights - log_density):.2f}", conditional.is_exact
+    )
+    return copula.improved(noise, heights - log_density, gradients, policy.MAX_SHIFT)
 
 
 DEBUG = False

@@ -15,24 +15,25 @@ import numpy as np
 
 from jaxbf._formula.likelihood.layout import Layout, number_rows, round_up
 
-# By the number of terms: the nodes along each axis, in the rule and in its check.
-_NUM_NODES = {1: (21, 37), 2: (15, 23), 3: (9, 13)}
-_LEAST_WEIGHT, _NEWTON_STEPS = 1e-13, 16
-# For the sum over levels of the difference between the two rules' logs.
+# By the number of terms: the nodes along each axis, in ever finer rules. Each checks the one before.
+_NUM_NODES = {1: (21, 41, 81, 161), 2: (17, 31, 51), 3: (9, 13, 19)}
+_LEAST_WEIGHT, _NEWTON_STEPS = 1e-18, 16
+# For the difference between two rules in the whole log likelihood.
 _TOLERANCE = 1e-3
 # Chains take about this many times as many evaluations as importance sampling does.
 _GAIN = 8
 
 
 class Levels(NamedTuple):
-    """The (slot, level) layout of some levels, their numbers, and how many each stands for."""
+    """Some levels' (slot, level) layout, their numbers, how many each stands for, and a rule."""
 
     layout: Layout
     numbers: np.ndarray
     repeats: np.ndarray
+    rule: int
 
 
-def distinct_levels(layout: Layout, sums: Sequence[np.ndarray] | None) -> Levels | None:
+def distinct_levels(layout: Layout, sums: Sequence[np.ndarray] | None, rule: int) -> Levels | None:
     """The levels to integrate, if that is quicker than sampling their effects.
 
     ``sums`` are the data in each place, or ``None`` if those may change.
@@ -47,13 +48,15 @@ def distinct_levels(layout: Layout, sums: Sequence[np.ndarray] | None) -> Levels
         numbers, repeats = np.unique(kinds, return_index=True, return_counts=True)[1:]
         spare = 0, min(round_up(len(numbers)), count) - len(numbers)
         numbers, repeats = np.pad(numbers, spare, "edge"), np.pad(repeats * 1.0, spare)
-    if len(columns) not in _NUM_NODES:
+    if rule + 1 >= len(_NUM_NODES.get(len(columns), ())):
         return None
     work = len(_rule(len(columns), 0)[1]) * len(layout.counts) * len(numbers)
     if work > _GAIN * (layout.counts.size + 3 * len(columns) * count + 400):
         return None
     own = (x[..., numbers] for x in (layout.counts, layout.offset, layout.fixed))
-    return Levels(Layout(layout.place_of_row, *own, (columns[..., numbers],), ()), numbers, repeats)
+    return Levels(
+        Layout(layout.place_of_row, *own, (columns[..., numbers],), ()), numbers, repeats, rule
+    )
 
 
 @functools.cache
@@ -67,7 +70,7 @@ def _rule(dim: int, which: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def integrate(
-    place_fn: Callable[[Any], Any], eta: Any, loadings: Any, repeats: np.ndarray
+    place_fn: Callable[[Any], Any], eta: Any, loadings: Any, levels: Levels
 ) -> tuple[Any, Any]:
     """The log likelihood over standard normal effects, and whether it may be off.
 
@@ -78,7 +81,6 @@ def integrate(
     eta : (slot, level)
         The predictor without the effects.
     loadings : (term, slot, level)
-    repeats : (level,)
     """
     # The integral does not depend on where its nodes are.
     mode, axes = jax.lax.stop_gradient(_laplace(place_fn, eta, loadings))
@@ -93,8 +95,8 @@ def integrate(
         heights = jnp.sum(place_fn(at_nodes), axis=1) - jnp.sum(effects**2, axis=0) / 2
         return jax.nn.logsumexp(heights + log_weights[:, None], axis=0)
 
-    found = by_level(0)
-    return repeats @ (found + log_volume), ~(repeats @ jnp.abs(found - by_level(1)) <= _TOLERANCE)
+    found, finer = (levels.repeats @ by_level(levels.rule + step) for step in range(2))
+    return found + levels.repeats @ log_volume, ~(jnp.abs(found - finer) <= _TOLERANCE)
 
 
 def _laplace(place_fn: Callable[[Any], Any], eta: Any, loadings: Any) -> tuple[Any, Any]:
