@@ -198,9 +198,8 @@ class Pool:
         lacking = self._uncovered[scouts]
         if self._view is not None and self.sampled.sum() < policy.MAX_ANCHORS // 2:
             cells, pooled = self._view
-            dear = pooled.own_variance > np.maximum(
-                policy.DEAR_VARIANCE * allowed, pooled.variance / 2
-            )
+            limit = policy.dear_variance(self.job.shares_noise) * allowed
+            dear = pooled.own_variance > np.maximum(limit, pooled.variance / 2)
             lacking = lacking | np.isin(scouts, cells[dear])
         if lacking.any():
             sound = len(self._mixture.cells) if self._mixture else 0

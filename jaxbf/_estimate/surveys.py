@@ -14,6 +14,9 @@ from jaxbf._estimate.splitting import Split
 from jaxbf._estimators import mixture, policy
 from jaxbf._estimators.chains import Chains, place_chains
 from jaxbf._estimators.funnels import non_centre
+from jaxbf._estimators.hierarchy.estimator import structure_of
+from jaxbf._estimators.hierarchy.fitting import have_one_top
+from jaxbf._estimators.hierarchy.proposal import Target
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes import starts
 from jaxbf._estimators.modes.doubts import Doubt, find_doubts
@@ -129,9 +132,21 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
     seeds = np.vstack(earlier[-policy.SHARED_MODES :]) if earlier else None
     surveys = survey_block(job, block, batch.chains.climbs, doubts, seeds)
     # One mode can still have a far shoulder, which a mixture covers better than chains do.
-    can_weigh = job.method is None and density.dim <= policy.SMALL_DIM and not density.centred
-    surveys = {at: survey for at, survey in surveys.items() if can_weigh or not is_ordinary(survey)}
+    if not policy.can_weigh(job.method, density.dim) or density.centred:
+        surveys = {at: survey for at, survey in surveys.items() if not is_ordinary(survey)}
+    if batch.estimator == "hierarchy":
+        surveys = {at: survey for at, survey in surveys.items() if not _has_one_top(job, survey)}
     return _dispatch(job, anchors, batch, _fitted(surveys))
+
+
+def _has_one_top(job: Job, survey: Survey) -> bool:
+    """Whether a hierarchy's modes are one, when its group effects are integrated out."""
+    cell, points = survey.landscape.cell, survey.modes.position
+    if survey.is_unsettled or len(points) > policy.FEW_MODES:
+        return False
+    structure = structure_of(job, cell)
+    assert structure is not None
+    return have_one_top([Target(job, cell, structure, point) for point in points], survey.centre)
 
 
 def look_again(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, must_move: bool) -> None:

@@ -359,6 +359,8 @@ MARGINAL_CLIMB_STEPS, MAX_MARGINAL_CLIMBS, NEAR_SHIFT = 10, 6, 2.5
 """Variance parameters go to their posterior in climbs of so many steps, until one ends this near."""
 MAX_SHIFT, FIRST_SPREADS = 0.7, (0.05, 0.4)
 """Their longest step, and the first spreads: of the likelihood's own parameters, and of those."""
+SAME_TOP_GAPS = 0.3, 2.0
+"""How far apart two such climbs may end, in each of those two kinds, and be in one mode."""
 PAIRS_AT_ONCE, MIN_PAIR_ESS, MIN_PAIR_EFFICIENCY = 256, 150, 0.01
 """Mirrored pairs in a step; the effective pairs that an error needs; and the least share of those,
 below which chains are quicker."""
@@ -409,8 +411,6 @@ NUM_SCOUTS, MAX_FOCUS, FOCUS_MARGIN = 96, 4096, 0.85
 leave room in the variance for the cells that they have not seen."""
 MIN_POOL_EFFICIENCY, MAX_POOL_TAIL_INDEX = 0.3, 0.5
 """A cell with worse weights becomes an anchor. Above 0.5 their variance is infinite."""
-DEAR_VARIANCE = 6
-"""At so many times the allowed variance, a new anchor costs less than more draws would."""
 MAX_KEPT_NUMBERS = 2**23
 """An anchor's further draws improve its own constant, but are not stored."""
 MIN_RELIANCE = 0.05
@@ -419,6 +419,14 @@ TILE_TOLERANCE, CELL_TOLERANCE = 0.025, 0.1
 """The errors allowed to interpolation, as shares of the precision: in a tile, and in each cell."""
 CELLS_PER_NODE, MIN_AGREEING = 3, 0.995
 """A smaller tile is reweighted in full, as are a few cells that fail their check: it costs less."""
+
+
+def dear_variance(shares_noise: bool) -> float:
+    """At so many times the allowed variance, a new anchor costs less than more draws would.
+
+    Anchors that share their noise are quick to add, and must all be given any further draws.
+    """
+    return 1.2 if shares_noise else 6
 
 
 def max_pool_tail_index(own: float) -> float:
@@ -494,6 +502,11 @@ class History(NamedTuple):
     dim: int
 
 
+def can_weigh(method: Method, dim: int) -> bool:
+    """Whether importance sampling of all parameters at once is allowed, and has a chance."""
+    return method is None and dim <= SMALL_DIM
+
+
 def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bool = False) -> str:
     """The quickest estimator that the settings allow and that is safe to try.
 
@@ -503,12 +516,12 @@ def first_estimator(method: Method, sampler: NUTS, density: Density, has_fit: bo
     if isinstance(method, Thermodynamic):
         return f"{method.path} path"
     is_left_open = not has_fit and _is_left_open(sampler)
-    if method is None and density.is_rough and density.dim <= SMALL_DIM and not has_fit:
+    if can_weigh(method, density.dim) and density.is_rough and not has_fit:
         # It is surveyed, and goes on to a mixture, which runs the same programs.
         return "importance"
     if not is_left_open or not density.is_plain or density.centred:
         return "bridge"
-    if method is None and density.dim <= SMALL_DIM:
+    if can_weigh(method, density.dim):
         return "importance"
     return "HMC bridge" if density.dim >= MIN_HMC_DIM else "bridge"
 
@@ -541,8 +554,7 @@ def needs_survey(
 ) -> np.ndarray:
     """Whether a bridge's chains seem to be in different modes, or a mixture is the last resort."""
     is_curable = ~np.any([failed[code] for code in INCURABLE & failed.keys()], axis=0)
-    can_weigh = method is None and history.dim <= SMALL_DIM
-    is_lost = (actions == Action.GIVE_UP) & history.can_grow & can_weigh
+    is_lost = (actions == Action.GIVE_UP) & history.can_grow & can_weigh(method, history.dim)
     return (
         (_stay_apart(summary, failed, history.was_apart) | is_lost) & is_curable & ~history.is_part
     )

@@ -137,13 +137,13 @@ def reconcile_anchors(
     discrepancy = reweighted.log_ml - log_ml
     response = xp.eye(len(log_ml)) - reweighted.share
     spread = reweighted.influence - response @ influence
-    variance = xp.sum(influence**2, axis=1)
+    explained = response @ (influence @ influence.T)
     # The gain ignores the correlation of the two kinds of error, which is noisy to estimate;
     # the influences that come out include it.
     noise = reweighted.influence @ reweighted.influence.T
     noise = noise + xp.diag(0.2 * xp.diag(noise) + _UNSEEN_OVERLAP**2)
-    covariance = (response * variance) @ response.T + noise
-    gain = xp.linalg.solve(covariance, response * variance).T
+    covariance = explained @ response.T + noise
+    gain = xp.linalg.solve(covariance, explained).T
     tension = xp.abs(discrepancy) / xp.sqrt(xp.sum(spread**2, axis=1) + (5 * _UNSEEN_OVERLAP) ** 2)
     return log_ml + gain @ discrepancy, influence + gain @ spread, tension
 

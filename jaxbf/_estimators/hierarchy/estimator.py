@@ -11,7 +11,8 @@ from jaxbf._engine import POINTS, SEGMENT, Block
 from jaxbf._estimators import policy
 from jaxbf._estimators.chains import Chains
 from jaxbf._estimators.contract import WEIGHTED, Estimator, Step
-from jaxbf._estimators.hierarchy.proposal import Proposal, Target, fit_proposal
+from jaxbf._estimators.hierarchy.fitting import fit_proposal
+from jaxbf._estimators.hierarchy.proposal import Proposal, Target
 from jaxbf._estimators.hierarchy.structure import Structure, find_structure
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.monitor import Monitor, clamping, empty_monitor

@@ -1,0 +1,153 @@
+"""Fit a cell's proposal: climb its marginal posterior, and then fit the copula in rounds."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbf._estimators import policy
+from jaxbf._estimators.hierarchy.copula import Copula, balanced_noise
+from jaxbf._estimators.hierarchy.proposal import Conditional, Proposal, Target
+from jaxbf._estimators.hierarchy.quadratic import fit_conditional, refitted
+from jaxbf._estimators.hierarchy.structure import Structure
+
+
+def fit_proposal(
+    target: Target, typical: np.ndarray, seed: int, drafts: list[Proposal]
+) -> Proposal | None:
+    """A proposal, unless its steps do not settle.
+
+    Parameters
+    ----------
+    typical : (dim,)
+        The prior's centre.
+    drafts
+        The proposals of like cells, a round before their last. If the first does not suit this
+        cell, its own is added. The last round's noise is the same for all, and so cancels too.
+    """
+    with np.errstate(all="ignore"):
+        for draft in drafts[:1]:
+            with contextlib.suppress(np.linalg.LinAlgError):
+                proposal, size = _finish(_adapted(draft, target, seed), seed)
+                DEBUG and print("  warm", size)
+                if size < policy.SETTLED_STEP:
+                    return proposal
+        with contextlib.suppress(np.linalg.LinAlgError):
+            if draft := _draft(target, typical, np.random.default_rng([seed, 1])):
+                drafts.append(draft)
+                return _finish(draft, seed)[0]
+    return None
+
+
+def have_one_top(targets: Sequence[Target], typical: np.ndarray) -> bool:
+    """Whether the marginal posterior, climbed from each one's start, leads to the same place.
+
+    The joint density has tops and ridges that are gone once the effects are integrated out.
+    """
+    ends = []
+    with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+        for target in targets:
+            # Only a variance that has run off to 0 is put back, since it would not return.
+            start, rng = np.maximum(target.start, typical - 1), np.random.default_rng(0)
+            conditional = _locate(target, start, rng)
+            draws = conditional.typical_draws(rng, conditional.reference) + target.origin
+            own = draws[:, ~target.structure.is_grouped]
+            reach = np.where(target.structure.is_direct, *policy.SAME_TOP_GAPS)
+            ends.append(
+                [
+                    np.append(conditional.reference, own.mean(axis=0)),
+                    np.append(reach, own.std(axis=0)),
+                ]
+            )
+        places, reaches = np.swapaxes(ends, 0, 1)
+        return bool(np.all(np.ptp(places, axis=0) < reaches.max(axis=0)))
+    return False
+
+
+def _locate(target: Target, variances: np.ndarray, rng: np.random.Generator) -> Conditional:
+    """The quadratic near the marginal posterior's mode, from a position's variance parameters."""
+    structure, start = target.structure, target.start
+    centre = np.where(structure.is_direct, start[structure.others], variances[structure.others])
+    spread = np.where(structure.is_grouped, 0.1, np.abs(start[structure.effects]) / 100 + 1e-5)
+    conditional = _at_mode(target, centre, spread)
+    for _ in range(policy.MAX_MARGINAL_CLIMBS):
+        last, centre = centre, _climb_marginal(conditional, rng)
+        conditional = refitted(conditional, rng, centre, 1)
+        if np.abs(centre - last).max() < policy.NEAR_SHIFT:
+            break
+    return conditional
+
+
+def _first_spread(structure: Structure) -> np.ndarray:
+    return np.where(structure.is_direct, *policy.FIRST_SPREADS)
+
+
+def _draft(target: Target, typical: np.ndarray, rng: np.random.Generator) -> Proposal | None:
+    # The top of the joint density says little about variances: they run off to either end.
+    conditional, dim = _locate(target, typical, rng), len(target.structure.others)
+    centre, spread = conditional.reference, _first_spread(target.structure)
+    copula = Copula(centre, spread, np.zeros((2, dim)), np.eye(dim))
+    for _ in range(policy.MAX_FITTING_ROUNDS):
+        copula, size = _improve(copula, conditional, rng, policy.fitting_draws(dim))
+        if size < policy.SETTLED_STEP:
+            return Proposal(copula, conditional)
+        if size > policy.LARGE_STEP:
+            conditional = refitted(conditional, rng, copula.centre, 1)
+    return None
+
+
+def _adapted(draft: Proposal, target: Target, seed: int) -> Proposal:
+    """Another cell's draft, with this one's quadratic."""
+    old = draft.conditional
+    draws = old.typical_draws(np.random.default_rng([seed, 2]), old.reference)
+    draws += old.target.origin - target.origin
+    conditional = fit_conditional(target, old.reference, draws, 1, draws.std(axis=0))
+    return Proposal(draft.copula, conditional)
+
+
+def _finish(draft: Proposal, seed: int) -> tuple[Proposal, float]:
+    """After the last and longest round, and the size of its step."""
+    rng, copula = np.random.default_rng([seed, 3]), draft.copula
+    conditional = refitted(draft.conditional, rng, copula.centre, policy.CURVATURE_PAIRS)
+    copula, size = _improve(copula, conditional, rng, 2 * policy.fitting_draws(len(copula.centre)))
+    return Proposal(copula, conditional), size
+
+
+def _improve(
+    copula: Copula, conditional: Conditional, rng: np.random.Generator, count: int
+) -> tuple[Copula, float]:
+    noise = balanced_noise(rng, count, len(copula.centre))
+    points, log_density = copula.place(noise)
+    heights, gradients = conditional.marginal(rng, points)
+    conditional.target.job.report()
+    DEBUG and print(
+        f"  round {count} var {np.var(heights - log_density):.2f}", conditional.is_exact
+    )
+    return copula.improved(noise, heights - log_density, gradients, policy.MAX_SHIFT)
+
+
+DEBUG = False
+
+
+def _at_mode(target: Target, others: np.ndarray, spread: np.ndarray) -> Conditional:
+    """The quadratic at the effects' mode, which damped Newton steps reach from 0."""
+    effects, fractions = 0 * spread, np.append(0.5 ** np.arange(7), 0)[:, None]
+    for _ in range(policy.MAX_NEWTON_STEPS):
+        conditional = fit_conditional(target, others, effects[None], 1, spread)
+        goal = conditional.draw(others[None], 0 * effects[None], np.zeros((1, 1)))[0][0, 0]
+        tried = effects + fractions * (goal - effects)
+        heights = np.nan_to_num(target.gradients(others, tried)[0], nan=-np.inf)
+        effects = tried[heights.argmax()]
+        if heights.max() - heights[-1] < len(effects) * policy.NEWTON_GAIN:
+            break
+    return conditional
+
+
+def _climb_marginal(conditional: Conditional, rng: np.random.Generator) -> np.ndarray:
+    """Towards the marginal posterior's mode, by Rprop's signed steps, which need no scale."""
+    point, steps, signs = conditional.reference, _first_spread(conditional.target.structure), 0
+    for _ in range(policy.MARGINAL_CLIMB_STEPS):
+        last, signs = signs, np.sign(np.nan_to_num(conditional.marginal(rng, point[None])[1][0]))
+        steps = np.minimum(steps * np.where(last * signs < 0, 0.5, 1.2), policy.MAX_SHIFT)
+        point = point + steps * signs
+    return point

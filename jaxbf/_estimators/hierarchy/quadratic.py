@@ -1,0 +1,120 @@
+"""Fit a quadratic in the effects to the log likelihood, from differences of its gradient."""
+
+import numpy as np
+
+from jaxbf._estimators import policy
+from jaxbf._estimators.hierarchy.effects import Quadratic
+from jaxbf._estimators.hierarchy.proposal import Conditional, Target
+
+# Steps of finite differences, in standard deviations: for curvatures, and for their changes.
+_NEAR, _FAR = 1e-4, 0.5
+# In units of the prior's precision. It keeps the curvature invertible where data say nothing.
+_RIDGE = 1e-4
+# For the squared error of the quadratic's gradient at 0, in standard deviations.
+_EXACT_GAP = 1e-4
+# The least share of a curvature that the Schur complement must keep, for single precision to do.
+_MIN_KEPT = 3e-4
+
+
+def refitted(
+    old: Conditional, rng: np.random.Generator, centre: np.ndarray, count: int
+) -> Conditional:
+    """At a new reference, with the curvature of so many mirrored pairs of the old draws there."""
+    draws = old.typical_draws(rng, centre)
+    return fit_conditional(
+        old.target, centre, draws, 1 if old.is_exact else 2 * count, draws.std(axis=0)
+    )
+
+
+def fit_conditional(
+    target: Target, reference: np.ndarray, draws: np.ndarray, count: int, spread: np.ndarray
+) -> Conditional:
+    """The quadratic with the mean gradient of (n, effect) draws, and the first few's curvature."""
+    structure, size = target.structure, draws.shape[1]
+    (terms, levels), first = structure.factors[0].shape, structure.factors[0].size
+    at_draws, bases, mean = target.slopes(reference, draws), draws[:count], draws.mean(axis=0)
+    # The levels of the first factor do not meet, so one step serves them all.
+    steps = np.zeros((terms + size - first, size))
+    steps[np.append(np.arange(first) // levels, np.arange(terms, len(steps))), np.arange(size)] = (
+        spread
+    )
+    changes = sum(
+        slopes - target.slopes(reference, base + _NEAR * steps)
+        for base, slopes in zip(bases, at_draws, strict=False)
+    ) / (_NEAR * len(bases))
+    own = changes[:terms, :first].reshape(terms, terms, levels) / spread[:first].reshape(
+        terms, 1, -1
+    )
+    columns = changes[terms:] / spread[first:, None]
+    cross = columns[:, :first].reshape(-1, terms, levels).T.copy()
+    own, rest, kind = _made_positive(own, cross, columns[:, first:], structure.is_grouped[first:])
+
+    head = np.einsum("abl,bl->al", own, mean[:first].reshape(terms, levels))
+    product = np.append(head, rest @ mean[first:]) + mean[first:] @ columns * (
+        np.arange(size) < first
+    )
+    product[first:] += columns[:, :first] @ mean[:first]
+    gradient = at_draws.mean(axis=0)
+    links, growth = _links(target, reference, bases, steps[0])
+    pull = np.vstack([gradient + product, links - np.outer(growth, gradient)])
+    at_zero = target.slopes(reference, np.zeros(size))
+    gap = (at_zero - pull[0] + _RIDGE * mean)[:first] * spread[:first]
+    is_exact = bool(np.sum(gap**2) < _EXACT_GAP and mean.any())
+    skew = None
+    if len(draws) > 1 and not is_exact:
+        skew = _third_derivatives(target, reference, mean, steps[:terms])
+    inverses = [np.linalg.pinv(x, rcond=1e-11) for x in structure.split(at_zero)]
+    fit = Quadratic(own, cross, rest, pull, growth, skew, kind)
+    return Conditional(target, reference, inverses, fit, is_exact)
+
+
+def _made_positive(
+    own: np.ndarray, cross: np.ndarray, rest: np.ndarray, is_grouped: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, type]:
+    """The diagonal parts of a curvature, raised where they must be for all of it to be positive.
+
+    Also returns `Quadratic.kind`.
+    """
+    values, vectors = np.linalg.eigh((own.T + own.T.mT) / 2)
+    values, turned = np.abs(values) + _RIDGE, vectors.mT @ cross
+    most, usual = (
+        (turned / np.sqrt(x)[..., None]).reshape(x.size, len(rest)) for x in (values, values + 1)
+    )
+    sizes = np.sqrt(np.abs(np.diag(rest)) + is_grouped)
+    units, explained = np.outer(sizes, sizes), most.T @ most
+    left, axes = np.linalg.eigh(((rest + rest.T) / 2 - explained) / units)
+    rest = explained + (axes * np.maximum(left, 0)) @ axes.T * units
+    kept = np.linalg.eigvalsh((rest - usual.T @ usual + np.diag(is_grouped)) / units)
+    own = (vectors * values[:, None]) @ vectors.mT
+    return own.T.copy(), rest, np.float32 if np.all(kept > _MIN_KEPT) else np.float64
+
+
+def _links(
+    target: Target, reference: np.ndarray, bases: np.ndarray, step: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How the gradient, and the log of the curvature along a step, move with other parameters."""
+    links, growth = np.zeros((len(reference), len(step))), np.zeros(len(reference))
+    if (is_direct := target.structure.is_direct).any():
+        moved = reference + _NEAR * np.vstack([np.eye(len(reference))[is_direct], 0 * reference])
+        found = target.slopes(moved[:, None, None], bases[:, None] + np.outer([-_FAR, _FAR], step))
+        links[is_direct] = np.mean(found[:-1] - found[-1], axis=(1, 2)) / _NEAR
+        curvatures = np.abs(np.sum(found[:, :, 0] - found[:, :, 1], axis=1) @ step) + 1e-300
+        growth[is_direct] = np.log(curvatures[:-1] / curvatures[-1]) / _NEAR
+    return links, growth
+
+
+def _third_derivatives(
+    target: Target, reference: np.ndarray, mean: np.ndarray, steps: np.ndarray
+) -> np.ndarray | None:
+    """`Quadratic.skew`, from a step along each term of the first factor."""
+    terms, levels = target.structure.factors[0].shape
+    rows, columns = np.triu_indices(terms)
+    sums, gaps = steps[rows] + steps[columns], steps[rows] - steps[columns]
+    found = target.slopes(reference, mean + _FAR * np.stack([sums, -sums, gaps, -gaps]))
+    changes = np.tensordot([1, 1, -1, -1], found[..., : terms * levels], 1) / (2 * _FAR) ** 2
+    skew = np.zeros((terms, terms, terms, levels))
+    skew[rows, columns] = skew[columns, rows] = changes.reshape(-1, terms, levels)
+    spread = steps.sum(axis=0)[: terms * levels].reshape(terms, levels)
+    if np.sum((skew * spread) ** 2) / 6 < policy.NEGLIGIBLE_SKEW:
+        return None
+    return skew / (spread[:, None, None] * spread[:, None])
