@@ -87,7 +87,9 @@ def _given_slopes(family):
     sds, y = np.exp(log_sds), responses(family)[:, :, None]
     log_prior = stats.norm.logpdf(intercepts)[:, None] + stats.halfnorm.logpdf(sds) + log_sds
     # The weights that take a group's likelihood over its mean to its integral over z.
-    places = np.clip((intercepts[:, None, None] + sds[:, None] * z + 9) * 100, 1, 1798).reshape(-1, 81)
+    places = np.clip((intercepts[:, None, None] + sds[:, None] * z + 9) * 100, 1, 1798).reshape(
+        -1, 81
+    )
     weights, rows = np.zeros((len(places), len(means))), np.arange(len(places))[:, None]
     nearest, mass = np.rint(places).astype(int), stats.norm.pdf(z) * step
     gap = places - nearest

@@ -211,6 +211,11 @@ class Anchors:
                     kept.append(draws[at].copy())
                 all_terms += [] if terms is None else [terms[at]]
 
+    def is_full(self, rows: np.ndarray) -> bool:
+        """Whether any of these cells has stopped storing its draws."""
+        stored = (self._segments.get(row, ([], []))[0] for row in rows.tolist())
+        return any(sum(x.size for x in own) >= policy.MAX_KEPT_NUMBERS for own in stored)
+
     def kept(self, row: int) -> KeptDraws:
         """The stored draws of a cell, chain after chain."""
         if row in self.splits:
@@ -236,7 +241,7 @@ class Anchors:
         )
 
     def log_weights(self, row: int) -> np.ndarray | None:
-        """A cell's (pair, 2) log weights, if its estimator has them to give."""
+        """A cell's (draw, n) log weights, if its estimator has them to give."""
         if row in self.splits or row in self._reasons or not self.num_draws[row]:
             return None
         batch, at = self._find(row)

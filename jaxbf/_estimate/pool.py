@@ -198,7 +198,8 @@ class Pool:
         lacking = self._uncovered[scouts]
         if self._view is not None and self.sampled.sum() < policy.MAX_ANCHORS // 2:
             cells, pooled = self._view
-            limit = policy.dear_variance(self.job.shares_noise) * allowed
+            is_full = self.anchors.is_full(self.rows[self.sampled])
+            limit = policy.dear_variance(self.job.shares_noise, is_full) * allowed
             dear = pooled.own_variance > np.maximum(limit, pooled.variance / 2)
             lacking = lacking | np.isin(scouts, cells[dear])
         if lacking.any():

@@ -49,7 +49,7 @@ class Estimator(NamedTuple):
     draw_density
         ``(state)``: the distribution of the draws, if that is not the posterior.
     log_weights
-        ``(state, place)``: a cell's (pair, 2) log weights, if its draws stand for the posterior
+        ``(state, place)``: a cell's (draw, n) log weights, if its draws stand for the posterior
         only with those.
     """
 

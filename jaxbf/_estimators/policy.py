@@ -63,7 +63,7 @@ def effort_for_simulations(dim: int, precision: float) -> Effort:
 
 def first_draws(estimator: str, effort: Effort) -> int:
     """The draws before weights are first judged, or 0 for chains. Uneven ones need more."""
-    shares = {"importance": 1, "hierarchy": 0.5, "mixture": 4}
+    shares = {"importance": 1, "hierarchy": 0.25, "mixture": 4}
     return int(effort.pilot_draws * shares.get(estimator, 0))
 
 
@@ -361,9 +361,12 @@ MAX_SHIFT, FIRST_SPREADS = 0.7, (0.05, 0.4)
 """Their longest step, and the first spreads: of the likelihood's own parameters, and of those."""
 SAME_TOP_GAPS = 0.3, 2.0
 """How far apart two such climbs may end, in each of those two kinds, and be in one mode."""
-PAIRS_AT_ONCE, MIN_PAIR_ESS, MIN_PAIR_EFFICIENCY = 256, 150, 0.01
-"""Mirrored pairs in a step; the effective pairs that an error needs; and the least share of those,
-below which chains are quicker."""
+DRAWS_AT_ONCE, MIN_DRAW_ESS, MIN_DRAW_EFFICIENCY = 256, 150, 0.01
+"""Draws of those parameters: in a step; the effective ones that an error needs; and the least
+share of them that is effective, below which chains are quicker."""
+POOLED_PAIRS = 4
+"""The mirrored pairs of effects at each such draw in a pool, whose error is mostly from the draws
+of a coefficient. Further pairs cost little."""
 MAX_FITTING_ROUNDS, SETTLED_STEP, LARGE_STEP = 12, 0.03, 0.3
 """Rounds of fitting. One more follows a step that is this small, as a divergence for each
 coordinate. The likelihood's quadratic is refitted then, and after a step that is this large."""
@@ -421,12 +424,13 @@ CELLS_PER_NODE, MIN_AGREEING = 3, 0.995
 """A smaller tile is reweighted in full, as are a few cells that fail their check: it costs less."""
 
 
-def dear_variance(shares_noise: bool) -> float:
+def dear_variance(shares_noise: bool, is_full: bool) -> float:
     """At so many times the allowed variance, a new anchor costs less than more draws would.
 
     Anchors that share their noise are quick to add, and must all be given any further draws.
+    Once they keep no more of their draws, only a new anchor helps.
     """
-    return 1.2 if shares_noise else 6
+    return 0.5 if is_full else 1.5 if shares_noise else 6
 
 
 def max_pool_tail_index(own: float) -> float:
@@ -608,11 +612,11 @@ def decide(
     if estimator == "hierarchy":
         ess, is_even = summary["weight_ess"], summary["tail_index"] <= MAX_TAIL_INDEX
         # One large weight can hide a fair efficiency for a while.
-        is_hopeless = 2 * ess < MIN_PAIR_EFFICIENCY * num_draws * np.minimum(num_draws / 8192, 1)
+        is_hopeless = ess < MIN_DRAW_EFFICIENCY * num_draws * np.minimum(num_draws / 4096, 1)
         rules = [
             (~is_sound | ~can_grow | ~np.isfinite(ess) | is_hopeless, Action.FALL_BACK),
-            (is_even & (ess >= MIN_PAIR_ESS), Action.ACCEPT),
-            (num_draws < MAX_UNEVEN_DRAWS / 8, Action.DRAW_MORE),
+            (is_even & (ess >= MIN_DRAW_ESS), Action.ACCEPT),
+            (num_draws < MAX_UNEVEN_DRAWS / 16, Action.DRAW_MORE),
         ]
         return _first_that_applies(rules, Action.FALL_BACK)
 

@@ -7,12 +7,14 @@ parameters, so that any other value only multiplies each level's effects by a sm
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
 from jaxbf._estimators.hierarchy.structure import Structure
+
+_MAX_LOG_ODDS = 3
 
 
 class Quadratic(NamedTuple):
@@ -38,7 +40,7 @@ class Quadratic(NamedTuple):
     pull: np.ndarray
     growth: np.ndarray
     skew: np.ndarray | None
-    kind: type
+    kind: Any
 
 
 def draw_effects(
@@ -49,7 +51,7 @@ def draw_effects(
     noise: np.ndarray,
     coins: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Mirrored (n, 2, effect) draws and their (n, 2) log densities.
+    """(n, 2 * pair, effect) draws, in mirrored halves, and their log densities.
 
     Parameters
     ----------
@@ -57,7 +59,7 @@ def draw_effects(
         Of the other parameters from the reference.
     maps
         For each factor, the (n, term, term) matrices that take its effects to the reference's.
-    noise, coins : (n, effect), (n, level)
+    noise, coins : (n, pair, effect), (n, pair, level)
         Standard normal and standard logistic numbers.
     """
     count, (terms, levels) = len(noise), structure.factors[0].shape
@@ -73,25 +75,25 @@ def draw_effects(
         count, levels, terms, terms
     )
     gradients = pull[:, None, :size].reshape(count, 1, terms, levels)
-    others = np.zeros((count, 2, 0))
+    noise, coins = np.hstack([noise, -noise]), np.hstack([coins, coins])
+    others = noise[..., size:]
     if len(fit.rest):
-        others, acting, more = _draw_others(structure, fit, maps, loadings, pull, noise[:, size:])
-        moved = acting.reshape(2 * count, -1) @ fit.cross.reshape(size, -1).T
-        gradients = gradients - moved.reshape(count, 2, levels, terms).mT
+        others, acting, more = _draw_others(structure, fit, maps, loadings, pull, others)
+        moved = acting.reshape(-1, len(fit.rest)) @ fit.cross.reshape(size, -1).T
+        gradients = gradients - moved.reshape(count, -1, levels, terms).mT
         log_volume += more
-    own = noise[:, None, :size].reshape(count, 1, terms, levels) * np.array([1, -1])[:, None, None]
-    log_density = -np.sum(noise**2 + math.log(math.tau), axis=1) / 2 - log_volume
-    log_density = np.repeat(log_density[:, None], 2, axis=1)
+    own = noise[..., :size].reshape(count, -1, terms, levels)
+    log_density = -np.sum(noise**2 + math.log(math.tau), axis=-1) / 2 - log_volume[:, None]
     if fit.skew is not None:
         # Each level leans to the likelier of its two mirror images (Azzalini & Capitanio 2003).
-        odds = 2 * _cubic(fit.skew, loadings, own[:, 0])[:, None] / scale[:, None, None]
-        odds = np.clip(odds, -3, 3) * np.array([[1], [-1]])
-        signs = np.where(odds > coins[:, None], 1.0, -1.0)
+        odds = 2 * _cubic(fit.skew, loadings, np.split(own, 2, axis=1)[0]) / scale[:, None, None]
+        odds = np.clip(np.hstack([odds, -odds]), -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
+        signs = np.where(odds > coins, 1.0, -1.0)
         own = own * signs[:, :, None]
         log_density += np.sum(np.log(2 / (1 + np.exp(-odds * signs))), axis=-1)
     own = own + np.einsum("nlka,npal->npkl", loadings, gradients)
     first = np.einsum("kanl,npkl->npal", inverse, own)
-    return np.concatenate([first.reshape(count, 2, -1), others], axis=-1), log_density
+    return np.concatenate([first.reshape(count, -1, size), others], axis=-1), log_density
 
 
 def _inverse_root(precision: np.ndarray) -> np.ndarray:
@@ -108,11 +110,12 @@ def _inverse_root(precision: np.ndarray) -> np.ndarray:
 
 
 def _cubic(skew: np.ndarray, loadings: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """The (n, level) cubic terms, less the linear part that the mean already allows for."""
+    """The (n, pair, level) cubic terms, less the linear part that the mean already allows for."""
     loadings = np.ascontiguousarray(loadings.transpose(2, 3, 0, 1))
-    offsets = np.einsum("kanl,nkl->anl", loadings, noise)
-    products = offsets[:, None] * offsets - 3 * np.einsum("kanl,kbnl->abnl", loadings, loadings)
-    return np.sum(offsets * np.einsum("abcl,bcnl->anl", skew, products), axis=0) / 6
+    offsets = np.einsum("kanl,npkl->anpl", loadings, noise)
+    covariances = np.einsum("kanl,kbnl->abnl", loadings, loadings)[:, :, :, None]
+    products = offsets[:, None] * offsets - 3 * covariances
+    return np.sum(offsets * np.einsum("abcl,bcnpl->anpl", skew, products), axis=0) / 6
 
 
 def _draw_others(
@@ -123,8 +126,8 @@ def _draw_others(
     pull: np.ndarray,
     noise: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The other factors' (n, 2, m) effects, those as they act, and the log volume of the draw."""
-    (count, width), (terms, levels) = noise.shape, structure.factors[0].shape
+    """The other (n, draw, m) effects, those as they act, and the log volume of the draw."""
+    (count, _, width), (terms, levels) = noise.shape, structure.factors[0].shape
     shapes = [*(factor.shape for factor in structure.factors[1:]), (1, len(structure.coefficients))]
 
     def apply(matrices: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
@@ -140,17 +143,16 @@ def _draw_others(
     means = np.einsum("nlka,nlk->nla", loadings, np.einsum("nlka,nal->nlk", loadings, first))
     left = pull[:, terms * levels :] - means.reshape(count, -1) @ fit.cross.reshape(-1, width)
     left = apply([own.mT for own in maps[1:]], left[..., None])
-    cross, rest, loadings, *transposed = (
-        x.astype(fit.kind) for x in (fit.cross, fit.rest, loadings, *(own.mT for own in maps[1:]))
-    )
-    draws, diagonals = np.empty((count, width, 2)), np.empty((count, width))
-    prior, mirrored = np.diag(structure.is_grouped[-width:]), noise[..., None] * [1, -1]
+    cross, rest, loadings = (np.asarray(x, fit.kind) for x in (fit.cross, fit.rest, loadings))
+    transposed = [np.asarray(own.mT, fit.kind) for own in maps[1:]]
+    draws, diagonals = np.empty(noise.mT.shape), np.empty((count, width))
+    prior = np.diag(structure.is_grouped[-width:])
     # Where the matrices are large, one draw at a time stays in the cache.
     for part in np.array_split(np.arange(count), min(count, 1 + count * cross.size // 2**17)):
         shrunk = (loadings[part] @ cross).reshape(len(part), -1, width)
         own = [x[part] for x in transposed]
         precision = apply(own, apply(own, rest - shrunk.mT @ shrunk).mT).astype(float) + prior
         for at, root in zip(part, np.linalg.cholesky(precision), strict=True):
-            scores = lapack.dtrtrs(root.T, left[at], trans=1)[0] + mirrored[at]
+            scores = lapack.dtrtrs(root.T, left[at], trans=1)[0] + noise[at].T
             draws[at], diagonals[at] = lapack.dtrtrs(root.T, scores)[0], root.diagonal()
     return draws.mT, apply(maps[1:], draws).mT, -np.log(diagonals).sum(axis=1)

@@ -32,7 +32,7 @@ class _Sampler:
 
 
 class State(NamedTuple):
-    """One cell's sampler, its (pair, 2) log weights so far, and the chains that would take over."""
+    """One cell's sampler, its (draw, n) log weights, and the chains that would take over."""
 
     chains: Chains
     sampler: Any
@@ -67,40 +67,38 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
         samplers.append(_Sampler(proposal, int(seeds[at])))
     unsuited = block.active.copy()
     unsuited[block.active] = [sampler.proposal is None for sampler in samplers]
-    blank = block.put_arrays((np.zeros((0, 2)), empty_monitor(block.cells.density, None)))
+    blank = block.put_arrays(
+        (np.zeros((0, 2 * job.num_pairs)), empty_monitor(block.cells.density, None))
+    )
     return Step(State(chains, block.put_each(samplers), *blank), unsuited=unsuited)
 
 
 def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
-    count, density = policy.PAIRS_AT_ONCE, block.cells.density
-    found = [
-        _draw(state.sampler[at], len(state.log_weights[at]), count)
-        for at in np.flatnonzero(block.active)
-    ]
+    # A draw is one of the other parameters, with all the effects that were drawn there.
+    count, density = policy.DRAWS_AT_ONCE, block.cells.density
+    found = []
+    for at in np.flatnonzero(block.active):
+        sampler, num_drawn = state.sampler[at], len(state.log_weights[at])
+        rng = np.random.default_rng([sampler.seed, 4, num_drawn])
+        points, log_density = sampler.proposal.draw(rng, count, job.num_pairs)
+        found.append((points.reshape(-1, density.dim), log_density))
     points, log_proposal = block.put_each(found)
     heights = block.run(job.programs.points(block), (points,))[0]
-    job.report(block, 2 * count)
+    job.report(block, count)
     *sums, segments = block.map(
         _add, state.log_weights, state.monitor, points, heights, log_proposal, density=density
     )
-    return Step(State(state.chains, state.sampler, *sums), 2 * count, [(segments, None)])
-
-
-def _draw(sampler: Any, num_drawn: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    points, log_density = sampler.proposal.draw(
-        np.random.default_rng([sampler.seed, 4, num_drawn]), count
-    )
-    return points.reshape(2 * count, -1), log_density.ravel()
+    return Step(State(state.chains, state.sampler, *sums), count, [(segments, None)])
 
 
 def _add(
     log_weights: np.ndarray, monitor: Monitor, points: np.ndarray, *logs: np.ndarray, density: Any
 ) -> tuple[np.ndarray, Monitor, np.ndarray]:
-    new = logs[0] - logs[1]
+    new = logs[0] - logs[1].ravel()
     drawn = resample(points, np.exp(_clean(new) - _clean(new).max()), POINTS)
-    monitor = monitor.charge(len(new) / policy.WEIGHTS_PER_DRAW, 0).observe(drawn, density)
+    monitor = monitor.charge(len(logs[1]), 0).observe(drawn, density)
     segments = points.reshape(-1, SEGMENT, density.dim)
-    return np.vstack([log_weights, new.reshape(-1, 2)]), monitor, segments
+    return np.vstack([log_weights, new.reshape(logs[1].shape)]), monitor, segments
 
 
 def _clean(log_weights: np.ndarray) -> np.ndarray:
@@ -109,17 +107,17 @@ def _clean(log_weights: np.ndarray) -> np.ndarray:
 
 
 def _summarise(log_weights: np.ndarray, monitor: Monitor) -> dict[str, Any]:
-    pairs = np.logaddexp(*_clean(log_weights).T)
-    total, count = log_sum_exp(pairs), log_weights.size
-    shares, tail = np.exp(pairs - total), int(len(pairs) ** 0.5 * 3)
+    sums, count = np.logaddexp.reduce(_clean(log_weights), axis=1), len(log_weights)
+    total, tail = log_sum_exp(sums), int(3 * count**0.5)
+    shares = np.exp(sums - total)
     return monitor.summary() | {
-        "log_ml": total - np.log(count),
-        "mcse": standard_error(len(shares) * shares.var(), float(count), total),
+        "log_ml": total - np.log(log_weights.size),
+        "mcse": standard_error(count * shares.var(), float(count), total),
         "num_draws": count,
         "non_finite": np.mean(~(log_weights < np.inf)),
         "weight_ess": 1 / np.sum(shares**2),
-        "pareto_k": pareto_k(largest(pairs, tail + 1)),
-        "tail_index": tail_index(pairs, tail // 2),
+        "pareto_k": pareto_k(largest(sums, tail + 1)),
+        "tail_index": tail_index(sums, tail // 2),
     }
 
 

@@ -29,13 +29,12 @@ def fit_proposal(
         for draft in drafts[:1]:
             with contextlib.suppress(np.linalg.LinAlgError):
                 proposal, size = _finish(_adapted(draft, target, seed), seed)
-                DEBUG and print("  warm", size)
                 if size < policy.SETTLED_STEP:
                     return proposal
         with contextlib.suppress(np.linalg.LinAlgError):
-            if draft := _draft(target, typical, np.random.default_rng([seed, 1])):
-                drafts.append(draft)
-                return _finish(draft, seed)[0]
+            if own := _draft(target, typical, np.random.default_rng([seed, 1])):
+                drafts.append(own)
+                return _finish(own, seed)[0]
     return None
 
 
@@ -53,12 +52,8 @@ def have_one_top(targets: Sequence[Target], typical: np.ndarray) -> bool:
             draws = conditional.typical_draws(rng, conditional.reference) + target.origin
             own = draws[:, ~target.structure.is_grouped]
             reach = np.where(target.structure.is_direct, *policy.SAME_TOP_GAPS)
-            ends.append(
-                [
-                    np.append(conditional.reference, own.mean(axis=0)),
-                    np.append(reach, own.std(axis=0)),
-                ]
-            )
+            place = np.append(conditional.reference, own.mean(axis=0))
+            ends.append([place, np.append(reach, own.std(axis=0))])
         places, reaches = np.swapaxes(ends, 0, 1)
         return bool(np.all(np.ptp(places, axis=0) < reaches.max(axis=0)))
     return False
@@ -120,13 +115,7 @@ def _improve(
     points, log_density = copula.place(noise)
     heights, gradients = conditional.marginal(rng, points)
     conditional.target.job.report()
-    DEBUG and print(
-        f"  round {count} var {np.var(heights - log_density):.2f}", conditional.is_exact
-    )
     return copula.improved(noise, heights - log_density, gradients, policy.MAX_SHIFT)
-
-
-DEBUG = False
 
 
 def _at_mode(target: Target, others: np.ndarray, spread: np.ndarray) -> Conditional:
@@ -134,7 +123,7 @@ def _at_mode(target: Target, others: np.ndarray, spread: np.ndarray) -> Conditio
     effects, fractions = 0 * spread, np.append(0.5 ** np.arange(7), 0)[:, None]
     for _ in range(policy.MAX_NEWTON_STEPS):
         conditional = fit_conditional(target, others, effects[None], 1, spread)
-        goal = conditional.draw(others[None], 0 * effects[None], np.zeros((1, 1)))[0][0, 0]
+        goal = conditional.draw(others[None], 0 * effects[None, None], np.zeros((1, 1, 1)))[0][0, 0]
         tried = effects + fractions * (goal - effects)
         heights = np.nan_to_num(target.gradients(others, tried)[0], nan=-np.inf)
         effects = tried[heights.argmax()]

@@ -15,7 +15,7 @@ from jaxbf._model import Cells
 
 
 class Target:
-    """A cell's density, split by its structure. Coefficients are offsets from those of ``start``."""
+    """A cell's density, split by its structure. Coefficients are offsets from ``start``."""
 
     def __init__(self, job: Job, cell: Cells, structure: Structure, start: np.ndarray) -> None:
         self.job, self.structure, self._block = job, structure, job.programs.host_block(cell)
@@ -70,26 +70,23 @@ class Conditional(NamedTuple):
         found = target.structure.split(target.slopes(points, np.zeros(self.fit.pull.shape[1])))
         return [(own @ inverse).mT for own, inverse in zip(found, self.inverses, strict=True)]
 
-    def noise(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def noise(self, rng: np.random.Generator, *shape: int) -> tuple[np.ndarray, np.ndarray]:
         """For `draw_effects`. Models with the same groups get the same, whatever else they have."""
         structure = self.target.structure
-        coins = rng.logistic(size=(count, structure.factors[0].shape[1]))
-        parts = [
-            rng.standard_normal((count, x.size))
-            for x in (*structure.factors, structure.coefficients)
-        ]
-        return np.hstack(parts), coins
+        coins = rng.logistic(size=(*shape, structure.factors[0].shape[1]))
+        sizes = [own.size for own in (*structure.factors, structure.coefficients)]
+        return np.concatenate([rng.standard_normal((*shape, n)) for n in sizes], axis=-1), coins
 
     def draw(self, others: np.ndarray, *noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`draw_effects` at (n, other) values, on all cores."""
         target, maps = self.target, self.maps(others)
-        numbers = self.fit.rest.size + self.fit.own.size + self.fit.pull.shape[1]
+        numbers = self.fit.rest.size + self.fit.own.size + 8 * noise[0][0].size
         step = min(max(2**19 // numbers, 1), max(len(others) // 2, 16))
 
         @np.errstate(all="ignore")
         def piece(start: int) -> tuple[np.ndarray, np.ndarray]:
             rows = slice(start, start + step)
-            inputs = (
+            inputs: Any = (
                 others[rows] - self.reference,
                 [x[rows] for x in maps],
                 *(x[rows] for x in noise),
@@ -97,7 +94,8 @@ class Conditional(NamedTuple):
             for fit in (self.fit, self.fit._replace(kind=np.float64)):
                 with contextlib.suppress(np.linalg.LinAlgError):
                     return draw_effects(target.structure, fit, *inputs)
-            return np.stack([noise[0][rows]] * 2, axis=1), np.full((len(inputs[0]), 2), np.nan)
+            blank = np.tile(noise[0][rows], (1, 2, 1))
+            return blank, blank[..., 0] * np.nan
 
         pieces = target.job.engine.each(piece, range(0, len(others), step))
         effects, log_density = map(np.concatenate, zip(*pieces, strict=True))
@@ -105,7 +103,7 @@ class Conditional(NamedTuple):
 
     def marginal(self, rng: np.random.Generator, others: np.ndarray) -> tuple[Any, Any]:
         """Roughly, the log joint with the effects integrated out, and its gradient."""
-        noise, coins = self.noise(rng, len(others))
+        noise, coins = self.noise(rng, len(others), 1)
         # With exact mean squares, the noise all but drops out of the gradient.
         for part in self.target.structure.split(noise):
             part[:] = whitened(part)
@@ -116,7 +114,7 @@ class Conditional(NamedTuple):
     def typical_draws(self, rng: np.random.Generator, others: np.ndarray) -> np.ndarray:
         """(n, effect) draws at one value of the other parameters, pair after pair."""
         rows = np.tile(others, (policy.MEAN_GRADIENT_PAIRS, 1))
-        return self.draw(rows, *self.noise(rng, len(rows)))[0].reshape(2 * len(rows), -1)
+        return self.draw(rows, *self.noise(rng, len(rows), 1))[0].reshape(2 * len(rows), -1)
 
 
 class Proposal(NamedTuple):
@@ -125,16 +123,25 @@ class Proposal(NamedTuple):
     copula: Copula
     conditional: Conditional
 
-    def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """(count, 2, dim) positions, whose effects are mirrored, and their log densities."""
-        target, (first, second, third) = self.conditional.target, rng.spawn(3)
-        dim, (noise, coins) = len(self.copula.centre), self.conditional.noise(first, count)
-        is_coefficient = ~target.structure.is_grouped
-        few = np.hstack([second.standard_normal((dim, count)).T, noise[:, is_coefficient]])
-        cover = core.defensive_cover(few.shape[1])
-        few = cover.draw(few, third.random(count))[::2]
-        others, log_others = self.copula.place(few[:, :dim])
-        noise[:, is_coefficient] = few[:, dim:]
+    def draw(self, rng: np.random.Generator, *shape: int) -> tuple[np.ndarray, np.ndarray]:
+        """For a shape (n, pair): (n, 2 * pair, dim) positions, and their log densities."""
+        target, streams, dim = self.conditional.target, rng.spawn(4), len(self.copula.centre)
+        noise, coins = self.conditional.noise(streams[0], *shape)
+        own, log_ratio = _widened(streams[1].standard_normal((shape[0], dim)), streams[2])
+        others, log_others = self.copula.place(own)
+        is_coefficient, log_density = (
+            ~target.structure.is_grouped,
+            (log_others + log_ratio)[:, None],
+        )
+        if is_coefficient.any():
+            noise[..., is_coefficient], log_ratio = _widened(noise[..., is_coefficient], streams[3])
+            log_density = log_density + np.tile(log_ratio, 2)
         effects, log_effects = self.conditional.draw(others, noise, coins)
-        log_density = log_effects + (log_others + cover.log_ratio(few))[:, None]
-        return target.join(others[:, None], effects), log_density
+        return target.join(others[:, None], effects), log_density + log_effects
+
+
+def _widened(normal: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """(..., dim) noise as draws of `core.defensive_cover`, and their `Cover.log_ratio`."""
+    cover, rows = core.defensive_cover(normal.shape[-1]), normal.reshape(-1, normal.shape[-1])
+    noise = cover.draw(rows, rng.random(len(rows)))[::2].reshape(normal.shape)
+    return noise, cover.log_ratio(noise)

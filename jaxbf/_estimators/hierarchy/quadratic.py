@@ -1,5 +1,7 @@
 """Fit a quadratic in the effects to the log likelihood, from differences of its gradient."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxbf._estimators import policy
@@ -34,26 +36,20 @@ def fit_conditional(
     (terms, levels), first = structure.factors[0].shape, structure.factors[0].size
     at_draws, bases, mean = target.slopes(reference, draws), draws[:count], draws.mean(axis=0)
     # The levels of the first factor do not meet, so one step serves them all.
-    steps = np.zeros((terms + size - first, size))
-    steps[np.append(np.arange(first) // levels, np.arange(terms, len(steps))), np.arange(size)] = (
-        spread
-    )
-    changes = sum(
+    step_of = np.append(np.arange(first) // levels, terms + np.arange(size - first))
+    steps = (np.arange(step_of[-1] + 1)[:, None] == step_of) * spread
+    changes: Any = sum(
         slopes - target.slopes(reference, base + _NEAR * steps)
         for base, slopes in zip(bases, at_draws, strict=False)
     ) / (_NEAR * len(bases))
-    own = changes[:terms, :first].reshape(terms, terms, levels) / spread[:first].reshape(
-        terms, 1, -1
-    )
-    columns = changes[terms:] / spread[first:, None]
-    cross = columns[:, :first].reshape(-1, terms, levels).T.copy()
-    own, rest, kind = _made_positive(own, cross, columns[:, first:], structure.is_grouped[first:])
+    own = changes[:terms, :first].reshape(terms, terms, -1) / spread[:first].reshape(terms, 1, -1)
+    between, rest = np.split(changes[terms:] / spread[first:, None], [first], axis=1)
+    cross = between.reshape(-1, terms, levels).T.copy()
+    own, rest, kind = _made_positive(own, cross, rest, structure.is_grouped[first:])
 
-    head = np.einsum("abl,bl->al", own, mean[:first].reshape(terms, levels))
-    product = np.append(head, rest @ mean[first:]) + mean[first:] @ columns * (
-        np.arange(size) < first
-    )
-    product[first:] += columns[:, :first] @ mean[:first]
+    head, tail = np.split(mean, [first])
+    within = np.einsum("abl,bl->al", own, head.reshape(terms, levels)).ravel()
+    product = np.append(within + tail @ between, rest @ tail + between @ head)
     gradient = at_draws.mean(axis=0)
     links, growth = _links(target, reference, bases, steps[0])
     pull = np.vstack([gradient + product, links - np.outer(growth, gradient)])

@@ -5,7 +5,7 @@ where the weights are largest (Raftery & Bao 2010).
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -203,7 +203,7 @@ def _patch(mixture: NormalMixture, trial: _Trial, *probes: np.ndarray) -> Normal
     if not means:
         return mixture
     share = np.full(len(means), policy.PATCH_SHARE)
-    new = share, share / 10, means, roots
+    new: Any = share, share / 10, means, roots
     return NormalMixture.of(*map(np.concatenate, zip(mixture[:4], new, strict=True)))
 
 

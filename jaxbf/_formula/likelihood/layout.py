@@ -123,7 +123,7 @@ class Computed(dist.Distribution):
         super().__init__(event_shape=(num_rows,), validate_args=False)
 
     @property
-    def support(self) -> Any:  # type: ignore[override]
+    def support(self) -> Any:
         return dist.constraints.independent(self.by_row.support, 1)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:

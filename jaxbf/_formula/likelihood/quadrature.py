@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxbf._formula.likelihood.layout import Layout, number_rows, round_up
 
-# By the number of terms: the nodes along each axis, in ever finer rules. Each checks the one before.
+# By the number of terms: the nodes along each axis, in ever finer rules. Each checks the last.
 _NUM_NODES = {1: (21, 41, 81, 161), 2: (17, 31, 51), 3: (9, 13, 19)}
 _LEAST_WEIGHT, _NEWTON_STEPS = 1e-18, 16
 # For the difference between two rules in the whole log likelihood.
@@ -45,18 +45,16 @@ def distinct_levels(layout: Layout, sums: Sequence[np.ndarray] | None, rule: int
     if sums is not None:
         arrays = layout.counts, layout.offset, layout.fixed, columns, *sums
         kinds = number_rows(np.vstack([x.reshape(-1, count) for x in arrays]).T)
-        numbers, repeats = np.unique(kinds, return_index=True, return_counts=True)[1:]
+        numbers, counts = np.unique(kinds, return_index=True, return_counts=True)[1:]
         spare = 0, min(round_up(len(numbers)), count) - len(numbers)
-        numbers, repeats = np.pad(numbers, spare, "edge"), np.pad(repeats * 1.0, spare)
+        numbers, repeats = np.pad(numbers, spare, "edge"), np.pad(counts * 1.0, spare)
     if rule + 1 >= len(_NUM_NODES.get(len(columns), ())):
         return None
     work = len(_rule(len(columns), 0)[1]) * len(layout.counts) * len(numbers)
     if work > _GAIN * (layout.counts.size + 3 * len(columns) * count + 400):
         return None
-    own = (x[..., numbers] for x in (layout.counts, layout.offset, layout.fixed))
-    return Levels(
-        Layout(layout.place_of_row, *own, (columns[..., numbers],), ()), numbers, repeats, rule
-    )
+    own = {name: getattr(layout, name)[..., numbers] for name in ("counts", "offset", "fixed")}
+    return Levels(layout._replace(**own, columns=(columns[..., numbers],)), numbers, repeats, rule)
 
 
 @functools.cache
@@ -116,7 +114,7 @@ def _laplace(place_fn: Callable[[Any], Any], eta: Any, loadings: Any) -> tuple[A
                 axis = axis - earlier * jnp.sum(axis[:, None] * precision * earlier, axis=(0, 1))
             axes.append(axis / jnp.sqrt(jnp.sum(axis[:, None] * precision * axis, axis=(0, 1))))
         gradient = jnp.sum(loadings * slopes, axis=1) - mode
-        step = sum(axis * jnp.sum(axis * gradient, axis=0) for axis in axes)
+        step: Any = sum(axis * jnp.sum(axis * gradient, axis=0) for axis in axes)
         # Curvature can grow exponentially along the predictor, so long steps are cut to their log.
         length = jnp.max(jnp.abs(jnp.sum(step[:, None] * loadings, axis=0)), axis=0) + 1e-9
         return mode + step * jnp.log1p(length) / length, jnp.stack(axes)
