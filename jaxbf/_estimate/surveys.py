@@ -16,7 +16,6 @@ from jaxbf._estimators.chains import Chains, place_chains
 from jaxbf._estimators.funnels import non_centre
 from jaxbf._estimators.hierarchy.estimator import structure_of
 from jaxbf._estimators.hierarchy.fitting import have_one_top
-from jaxbf._estimators.hierarchy.proposal import Target
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes import starts
 from jaxbf._estimators.modes.doubts import Doubt, find_doubts
@@ -124,6 +123,11 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
         surveys = {at: survey for at, survey in surveys.items() if not is_ordinary(survey)}
         return _dispatch(job, anchors, batch, _fitted(surveys))
     doubts = find_doubts(job, block, batch.chains.climbs)
+    if batch.estimator == "hierarchy" and (structure := structure_of(job, block.cells)):
+        climbs = block.fetch(batch.chains.climbs)
+        for at in np.flatnonzero(doubts):
+            own = jax.tree.map(lambda x, at=at: x[at], climbs)
+            doubts[at] *= not have_one_top(job, block.cells.take([at]), structure, own)
     earlier = [
         own.survey.modes.position[: policy.SHARED_MODES]
         for own in anchors.findings.values()
@@ -134,19 +138,7 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
     # One mode can still have a far shoulder, which a mixture covers better than chains do.
     if not policy.can_weigh(job.method, density.dim) or density.centred:
         surveys = {at: survey for at, survey in surveys.items() if not is_ordinary(survey)}
-    if batch.estimator == "hierarchy":
-        surveys = {at: survey for at, survey in surveys.items() if not _has_one_top(job, survey)}
     return _dispatch(job, anchors, batch, _fitted(surveys))
-
-
-def _has_one_top(job: Job, survey: Survey) -> bool:
-    """Whether a hierarchy's modes are one, when its group effects are integrated out."""
-    cell, points = survey.landscape.cell, survey.modes.position
-    if survey.is_unsettled or len(points) > policy.FEW_MODES:
-        return False
-    structure = structure_of(job, cell)
-    assert structure is not None
-    return have_one_top([Target(job, cell, structure, point) for point in points], survey.centre)
 
 
 def look_again(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, must_move: bool) -> None:

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from jaxbf._checks import Problem, judge
-from jaxbf._estimators.contract import BRIDGED, GIVEN, REFERENCED, REWEIGHTED, TEMPERED, WEIGHTED
+from jaxbf._estimators.contract import (
+    BRIDGED,
+    GIVEN,
+    LINEARISED,
+    REFERENCED,
+    REWEIGHTED,
+    TEMPERED,
+    WEIGHTED,
+)
 from jaxbf.results._files import storable
 from jaxbf.results._sentence import NOT_ESTIMATED
 
@@ -24,7 +32,11 @@ DIAGNOSTICS = (
 )
 COLUMNS = ("log_ml", "variance", "route", *DIAGNOSTICS, "log_ratio", "ratio_variance")
 """The last two are of the ratio to the other model, where that was estimated with this cell."""
-_FIXED_METHODS = "importance sampling", "thermodynamic integration (reference path)"
+_FIXED_METHODS = (
+    "importance sampling",
+    "thermodynamic integration (reference path)",
+    "importance sampling from a linear mixed model",
+)
 _CONSTANTS = {"log_ml", "trapezoid", "stepping_stone"}
 
 Problems = tuple[Problem, ...]
@@ -231,7 +243,7 @@ def describe(tables: Sequence[Table]) -> dict[str, Any]:
     routes = [
         ((*table.methods, *_FIXED_METHODS)[route], route)
         for table in terms_of(tables)
-        for route in (GIVEN, WEIGHTED, BRIDGED, REFERENCED, TEMPERED, REWEIGHTED)
+        for route in (GIVEN, WEIGHTED, LINEARISED, BRIDGED, REFERENCED, TEMPERED, REWEIGHTED)
         if route in table.values[COLUMNS.index("route")]
     ]
     names = dict.fromkeys(name for name, route in routes if name != "exact" and route != REWEIGHTED)

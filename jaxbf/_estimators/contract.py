@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-GIVEN, REWEIGHTED, BRIDGED, TEMPERED, WEIGHTED, REFERENCED = range(6)
+GIVEN, REWEIGHTED, BRIDGED, TEMPERED, WEIGHTED, REFERENCED, LINEARISED = range(7)
 """How a cell was estimated. Checkpoints hold these numbers."""
 
 

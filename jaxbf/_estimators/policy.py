@@ -353,17 +353,25 @@ def max_unseen_share(precision: float) -> float:
 MAX_OTHERS, MAX_FACTORS, MAX_TERMS, MAX_DRAW_WORK = 128, 6, 12, 5 * 10**8
 """Beside the group effects, the most parameters that a proposal can be fitted to; and the grouping
 factors, the terms of each, and the multiplications in a draw, past which chains are quicker."""
-MAX_NEWTON_STEPS, NEWTON_GAIN = 12, 0.02
-"""The steps to the effects' first mode, and the gain in log density for each at which they end."""
+MAX_NEWTON_STEPS, NEWTON_GAIN, NEWTON_FRACTIONS = 30, 0.02, 0.5 ** np.arange(-2, 29)
+"""The steps to the effects' first mode, the gain in log density for each effect at which they end,
+and the multiples of a step that are tried."""
 MARGINAL_CLIMB_STEPS, MAX_MARGINAL_CLIMBS, NEAR_SHIFT = 10, 6, 2.5
-"""Variance parameters go to their posterior in climbs of so many steps, until one ends this near."""
+"""Variance parameters near their posterior in climbs of so many steps, until one ends this near."""
 MAX_SHIFT, FIRST_SPREADS = 0.7, (0.05, 0.4)
 """Their longest step, and the first spreads: of the likelihood's own parameters, and of those."""
-SAME_TOP_GAPS = 0.3, 2.0
-"""How far apart two such climbs may end, in each of those two kinds, and be in one mode."""
+NUM_MARGINAL_STARTS, SAME_TOP_GAP = 3, 2.0
+"""The ends of the search that such climbs start from, if it is in doubt; and the standard
+deviations within which they must bring every coefficient, to be in one mode."""
+SCALE_STEPS, SCALE_POINTS, MAX_SCALE_STAGES = (0.5, -1.5), 4, 8
+"""The log of each scale is then scanned up and down, in stages of so many steps."""
+SCALE_DEPTHS, SCALE_VALLEY = (100, 10), 2.0
+"""The fall in log density at which each scan ends, and the dip that shows a second mode."""
+COEFFICIENT_DISTANCES, HEAVY_TAIL = 2.5 * 1.3 ** np.arange(24), 3
+"""Coefficients are probed at these standard deviations, for so many times a normal density."""
 DRAWS_AT_ONCE, MIN_DRAW_ESS, MIN_DRAW_EFFICIENCY = 256, 150, 0.01
-"""Draws of those parameters: in a step; the effective ones that an error needs; and the least
-share of them that is effective, below which chains are quicker."""
+"""Draws of those parameters: in a step; the effective ones that an error needs, and more if the
+effects are not normal; and the least share that is effective, below which chains are quicker."""
 POOLED_PAIRS = 4
 """The mirrored pairs of effects at each such draw in a pool, whose error is mostly from the draws
 of a coefficient. Further pairs cost little."""
@@ -372,8 +380,20 @@ MAX_FITTING_ROUNDS, SETTLED_STEP, LARGE_STEP = 12, 0.03, 0.3
 coordinate. The likelihood's quadratic is refitted then, and after a step that is this large."""
 MEAN_GRADIENT_PAIRS, CURVATURE_PAIRS = 32, 4
 """The mirrored draws over which the quadratic's gradient is averaged, and at last its curvature."""
+MISFIT_PAIRS = 128
+"""The draws that show how far the effects are from normal."""
+FEW_LEVELS = 16
+"""With fewer, a factor's effects are confounded with others, and gradients take more draws."""
 NEGLIGIBLE_SKEW = 0.1
 """The variance of the log weights that the skew of the effects may add, and be left alone."""
+
+
+def max_misfit(dim: int) -> float:
+    """Groups that all succeed, say, give weights a tail that few draws show.
+
+    Chains are then the safer, and only among many effects are they so slow as to be the worse.
+    """
+    return 0.2 if dim <= 400 else 3.0
 
 
 def fitting_draws(dim: int) -> int:
@@ -615,7 +635,7 @@ def decide(
         is_hopeless = ess < MIN_DRAW_EFFICIENCY * num_draws * np.minimum(num_draws / 4096, 1)
         rules = [
             (~is_sound | ~can_grow | ~np.isfinite(ess) | is_hopeless, Action.FALL_BACK),
-            (is_even & (ess >= MIN_DRAW_ESS), Action.ACCEPT),
+            (is_even & (ess >= MIN_DRAW_ESS * (1 + 4 * summary["misfit"])), Action.ACCEPT),
             (num_draws < MAX_UNEVEN_DRAWS / 16, Action.DRAW_MORE),
         ]
         return _first_that_applies(rules, Action.FALL_BACK)

@@ -1,10 +1,12 @@
 """The parts of the sentence that reports an estimate in a paper."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 NOT_ESTIMATED = "not estimated"
 _SOURCES = {
-    "importance sampling": "Raftery & Bao 2010",
+    "importance sampling(?! from)": "Raftery & Bao 2010",
+    "from a linear mixed model": "Durbin & Koopman 1997",
     "bridge sampling": "Meng & Wong 1996",
     "Warp-III": "Meng & Schilling 2002",
     "thermodynamic integration": "Gelman & Meng 1998",
@@ -16,7 +18,8 @@ _PACKAGES = {"jax": "JAX", "numpyro": "NumPyro", "blackjax": "BlackJAX"}
 
 def name_method(method: str) -> str:
     """How an estimate was made, with its sources."""
-    if not (sources := "; ".join(source for name, source in _SOURCES.items() if name in method)):
+    sources = "; ".join(source for name, source in _SOURCES.items() if re.search(name, method))
+    if not sources:
         return NOT_ESTIMATED if NOT_ESTIMATED in method else "computed exactly"
     method = method.split(", since")[0].replace("Savage-Dickey", "the Savage-Dickey ratio")
     return f"estimated by {method} ({sources})".replace(") (", "; ")

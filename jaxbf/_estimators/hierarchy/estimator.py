@@ -10,7 +10,7 @@ import numpy as np
 from jaxbf._engine import POINTS, SEGMENT, Block
 from jaxbf._estimators import policy
 from jaxbf._estimators.chains import Chains
-from jaxbf._estimators.contract import WEIGHTED, Estimator, Step
+from jaxbf._estimators.contract import LINEARISED, Estimator, Step
 from jaxbf._estimators.hierarchy.fitting import fit_proposal
 from jaxbf._estimators.hierarchy.proposal import Proposal, Target
 from jaxbf._estimators.hierarchy.structure import Structure, find_structure
@@ -106,7 +106,7 @@ def _clean(log_weights: np.ndarray) -> np.ndarray:
     return np.where(log_weights < np.inf, log_weights, -np.inf)
 
 
-def _summarise(log_weights: np.ndarray, monitor: Monitor) -> dict[str, Any]:
+def _summarise(log_weights: np.ndarray, monitor: Monitor, sampler: Any) -> dict[str, Any]:
     sums, count = np.logaddexp.reduce(_clean(log_weights), axis=1), len(log_weights)
     total, tail = log_sum_exp(sums), int(3 * count**0.5)
     shares = np.exp(sums - total)
@@ -114,6 +114,7 @@ def _summarise(log_weights: np.ndarray, monitor: Monitor) -> dict[str, Any]:
         "log_ml": total - np.log(log_weights.size),
         "mcse": standard_error(count * shares.var(), float(count), total),
         "num_draws": count,
+        "misfit": sampler.proposal.misfit,
         "non_finite": np.mean(~(log_weights < np.inf)),
         "weight_ess": 1 / np.sum(shares**2),
         "pareto_k": pareto_k(largest(sums, tail + 1)),
@@ -122,7 +123,7 @@ def _summarise(log_weights: np.ndarray, monitor: Monitor) -> dict[str, Any]:
 
 
 def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
-    summary = block.fetch(block.map(_summarise, state.log_weights, state.monitor))
+    summary = block.fetch(block.map(_summarise, state.log_weights, state.monitor, state.sampler))
     return summary | clamping(job, block, state.monitor.witnesses)
 
 
@@ -130,4 +131,4 @@ def _log_weights(state: State, at: int) -> np.ndarray:
     return _clean(state.log_weights[at])
 
 
-ESTIMATOR = Estimator(WEIGHTED, _prepare, _init, _extend, _result, log_weights=_log_weights)
+ESTIMATOR = Estimator(LINEARISED, _prepare, _init, _extend, _result, log_weights=_log_weights)

@@ -1,21 +1,25 @@
 """Fit a cell's proposal: climb its marginal posterior, and then fit the copula in rounds."""
 
 import contextlib
-from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from jaxbf._estimators import policy
 from jaxbf._estimators.hierarchy.copula import Copula, balanced_noise
+from jaxbf._estimators.hierarchy.probes import cover_coefficients, has_second_top, measure_misfit
 from jaxbf._estimators.hierarchy.proposal import Conditional, Proposal, Target
 from jaxbf._estimators.hierarchy.quadratic import fit_conditional, refitted
 from jaxbf._estimators.hierarchy.structure import Structure
+from jaxbf._estimators.job import Job
+from jaxbf._estimators.modes.starts import Climbs, within_reach
+from jaxbf._model import Cells
 
 
 def fit_proposal(
     target: Target, typical: np.ndarray, seed: int, drafts: list[Proposal]
 ) -> Proposal | None:
-    """A proposal, unless its steps do not settle.
+    """A proposal, unless the posterior has a second mode or is too far from any that is fitted.
 
     Parameters
     ----------
@@ -25,37 +29,49 @@ def fit_proposal(
         The proposals of like cells, a round before their last. If the first does not suit this
         cell, its own is added. The last round's noise is the same for all, and so cancels too.
     """
-    with np.errstate(all="ignore"):
-        for draft in drafts[:1]:
-            with contextlib.suppress(np.linalg.LinAlgError):
-                proposal, size = _finish(_adapted(draft, target, seed), seed)
-                if size < policy.SETTLED_STEP:
-                    return proposal
+    with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+        proposal, size = None, np.inf
         with contextlib.suppress(np.linalg.LinAlgError):
-            if own := _draft(target, typical, np.random.default_rng([seed, 1])):
-                drafts.append(own)
-                return _finish(own, seed)[0]
+            if drafts:
+                proposal, size = _finish(_adapted(drafts[0], target, seed), seed)
+        rng = np.random.default_rng([seed, 1])
+        if not size < policy.SETTLED_STEP:
+            if (draft := _draft(target, typical, rng)) is None:
+                return None
+            drafts.append(draft)
+            proposal, _ = _finish(draft, seed)
+        assert proposal is not None
+        conditional, misfit = proposal.conditional, measure_misfit(proposal.conditional, rng)
+        if misfit < policy.max_misfit(len(typical)) and not has_second_top(conditional, rng):
+            return proposal._replace(cover=cover_coefficients(conditional), misfit=misfit)
     return None
 
 
-def have_one_top(targets: Sequence[Target], typical: np.ndarray) -> bool:
-    """Whether the marginal posterior, climbed from each one's start, leads to the same place.
+def have_one_top(job: Job, cell: Cells, structure: Structure, climbs: Climbs) -> bool:
+    """Whether the marginal posterior, climbed from the most unlike ends, leads to one place.
 
     The joint density has tops and ridges that are gone once the effects are integrated out.
     """
-    ends = []
+    heights, rng, tops = climbs.ends.log_density, np.random.default_rng(0), []
+    starts = climbs.ends.position[
+        np.argsort(-heights)[: within_reach(heights, cell.density.dim).sum()]
+    ]
+    places = starts[:, structure.coefficients] / climbs.spread[structure.coefficients]
+    chosen = [0]
+    for _ in range(policy.NUM_MARGINAL_STARTS - 1):
+        chosen.append(int(cdist(places, places[chosen]).min(axis=1).argmax()))
     with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
-        for target in targets:
+        for start in starts[np.unique(chosen)]:
+            target = Target(job, cell, structure, start)
             # Only a variance that has run off to 0 is put back, since it would not return.
-            start, rng = np.maximum(target.start, typical - 1), np.random.default_rng(0)
-            conditional = _locate(target, start, rng)
+            variances = climbs.centre.copy()
+            scales = structure.others[structure.is_scale]
+            variances[scales] = np.maximum(start, climbs.centre - 1)[scales]
+            conditional = _locate(target, variances, rng)
             draws = conditional.typical_draws(rng, conditional.reference) + target.origin
-            own = draws[:, ~target.structure.is_grouped]
-            reach = np.where(target.structure.is_direct, *policy.SAME_TOP_GAPS)
-            place = np.append(conditional.reference, own.mean(axis=0))
-            ends.append([place, np.append(reach, own.std(axis=0))])
-        places, reaches = np.swapaxes(ends, 0, 1)
-        return bool(np.all(np.ptp(places, axis=0) < reaches.max(axis=0)))
+            tops.append(draws[:, ~structure.is_grouped])
+        gaps, spread = np.ptp(np.mean(tops, axis=1), axis=0), np.std(tops, axis=1).min(axis=0)
+        return all(gaps < policy.SAME_TOP_GAP * spread) and not has_second_top(conditional, rng)
     return False
 
 
@@ -120,7 +136,7 @@ def _improve(
 
 def _at_mode(target: Target, others: np.ndarray, spread: np.ndarray) -> Conditional:
     """The quadratic at the effects' mode, which damped Newton steps reach from 0."""
-    effects, fractions = 0 * spread, np.append(0.5 ** np.arange(7), 0)[:, None]
+    effects, fractions = 0 * spread, np.append(policy.NEWTON_FRACTIONS, 0)[:, None]
     for _ in range(policy.MAX_NEWTON_STEPS):
         conditional = fit_conditional(target, others, effects[None], 1, spread)
         goal = conditional.draw(others[None], 0 * effects[None, None], np.zeros((1, 1, 1)))[0][0, 0]

@@ -107,7 +107,7 @@ class Conditional(NamedTuple):
         # With exact mean squares, the noise all but drops out of the gradient.
         for part in self.target.structure.split(noise):
             part[:] = whitened(part)
-        effects, log_density = self.draw(others, noise, coins)
+        effects, log_density = self.draw(others, noise * self.target.structure.signs, coins)
         heights, gradients = self.target.gradients(others[:, None], effects)
         return np.mean(heights - log_density, axis=1), gradients.mean(axis=1)
 
@@ -118,30 +118,38 @@ class Conditional(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """Of all the parameters."""
+    """Of all the parameters.
+
+    Attributes
+    ----------
+    cover
+        The mixture that any coefficients' noise is drawn from.
+    misfit
+        From `measure_misfit`.
+    """
 
     copula: Copula
     conditional: Conditional
+    cover: core.Cover | None = None
+    misfit: float = 0.0
 
     def draw(self, rng: np.random.Generator, *shape: int) -> tuple[np.ndarray, np.ndarray]:
         """For a shape (n, pair): (n, 2 * pair, dim) positions, and their log densities."""
         target, streams, dim = self.conditional.target, rng.spawn(4), len(self.copula.centre)
         noise, coins = self.conditional.noise(streams[0], *shape)
-        own, log_ratio = _widened(streams[1].standard_normal((shape[0], dim)), streams[2])
+        normal = streams[1].standard_normal((shape[0], dim))
+        own, log_ratio = _widened(core.defensive_cover(dim), normal, streams[2])
         others, log_others = self.copula.place(own)
-        is_coefficient, log_density = (
-            ~target.structure.is_grouped,
-            (log_others + log_ratio)[:, None],
-        )
-        if is_coefficient.any():
-            noise[..., is_coefficient], log_ratio = _widened(noise[..., is_coefficient], streams[3])
+        log_density, is_own = (log_others + log_ratio)[:, None], ~target.structure.is_grouped
+        if self.cover is not None:
+            noise[..., is_own], log_ratio = _widened(self.cover, noise[..., is_own], streams[3])
             log_density = log_density + np.tile(log_ratio, 2)
         effects, log_effects = self.conditional.draw(others, noise, coins)
         return target.join(others[:, None], effects), log_density + log_effects
 
 
-def _widened(normal: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """(..., dim) noise as draws of `core.defensive_cover`, and their `Cover.log_ratio`."""
-    cover, rows = core.defensive_cover(normal.shape[-1]), normal.reshape(-1, normal.shape[-1])
+def _widened(cover: core.Cover, normal: np.ndarray, rng: np.random.Generator) -> tuple[Any, Any]:
+    """(..., dim) noise as draws of a mixture, and their `Cover.log_ratio`."""
+    rows = normal.reshape(-1, normal.shape[-1])
     noise = cover.draw(rows, rng.random(len(rows)))[::2].reshape(normal.shape)
     return noise, cover.log_ratio(noise)

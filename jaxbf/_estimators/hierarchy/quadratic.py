@@ -10,8 +10,8 @@ from jaxbf._estimators.hierarchy.proposal import Conditional, Target
 
 # Steps of finite differences, in standard deviations: for curvatures, and for their changes.
 _NEAR, _FAR = 1e-4, 0.5
-# In units of the prior's precision. It keeps the curvature invertible where data say nothing.
-_RIDGE = 1e-4
+# As a share of a term's mean curvature. It keeps a level's invertible where its data say nothing.
+_RIDGE = 1e-6
 # For the squared error of the quadratic's gradient at 0, in standard deviations.
 _EXACT_GAP = 1e-4
 # The least share of a curvature that the Schur complement must keep, for single precision to do.
@@ -54,7 +54,7 @@ def fit_conditional(
     links, growth = _links(target, reference, bases, steps[0])
     pull = np.vstack([gradient + product, links - np.outer(growth, gradient)])
     at_zero = target.slopes(reference, np.zeros(size))
-    gap = (at_zero - pull[0] + _RIDGE * mean)[:first] * spread[:first]
+    gap = (at_zero - pull[0])[:first] * spread[:first]
     is_exact = bool(np.sum(gap**2) < _EXACT_GAP and mean.any())
     skew = None
     if len(draws) > 1 and not is_exact:
@@ -71,17 +71,19 @@ def _made_positive(
 
     Also returns `Quadratic.kind`.
     """
-    values, vectors = np.linalg.eigh((own.T + own.T.mT) / 2)
-    values, turned = np.abs(values) + _RIDGE, vectors.mT @ cross
+    scale = np.sqrt(np.abs(np.einsum("aal->al", own)).mean(axis=1) + 1e-30)[:, None]
+    values, vectors = np.linalg.eigh((own.T + own.T.mT) / 2 / scale / scale.T)
+    roots = scale * vectors * np.sqrt(np.abs(values) + _RIDGE)[:, None]
+    own = roots @ roots.mT
     most, usual = (
-        (turned / np.sqrt(x)[..., None]).reshape(x.size, len(rest)) for x in (values, values + 1)
+        np.linalg.solve(root, cross).reshape(values.size, len(rest))
+        for root in (roots, np.linalg.cholesky(own + np.eye(len(scale))))
     )
     sizes = np.sqrt(np.abs(np.diag(rest)) + is_grouped)
     units, explained = np.outer(sizes, sizes), most.T @ most
     left, axes = np.linalg.eigh(((rest + rest.T) / 2 - explained) / units)
     rest = explained + (axes * np.maximum(left, 0)) @ axes.T * units
     kept = np.linalg.eigvalsh((rest - usual.T @ usual + np.diag(is_grouped)) / units)
-    own = (vectors * values[:, None]) @ vectors.mT
     return own.T.copy(), rest, np.float32 if np.all(kept > _MIN_KEPT) else np.float64
 
 

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import hadamard
 
 from jaxbf._checks import inspect_at, place_points
 from jaxbf._engine import Programs
@@ -16,6 +17,8 @@ from jaxbf._model import Cells
 
 # Relative to the log density: what rounding can leave of a difference that should be zero.
 _ROUNDING = 1e-12
+# A coordinate between two bounds rounds on to them before it gets this far.
+_BOUNDED = 100
 
 
 class Structure(NamedTuple):
@@ -30,14 +33,15 @@ class Structure(NamedTuple):
         drawn with the effects, and here count among them.
     others
         Those of all else: variance parameters, and the likelihood's own.
-    is_direct
-        For each of the others, whether it is of the second kind.
+    is_direct, is_scale
+        For each of the others, whether it is of the second kind, and whether it has no upper bound.
     """
 
     factors: tuple[np.ndarray, ...]
     coefficients: np.ndarray
     others: np.ndarray
     is_direct: np.ndarray
+    is_scale: np.ndarray
 
     @property
     def effects(self) -> np.ndarray:
@@ -54,6 +58,18 @@ class Structure(NamedTuple):
         first = self.factors[0].size
         rest = len(self.effects) - first
         return (first + rest // 3) * rest**2 // 2
+
+    @property
+    def signs(self) -> np.ndarray:
+        """(pair, effect) signs for noise, over which the products of two factors' noise cancel.
+
+        They swamp the gradient of a variance only if its factor has few levels.
+        """
+        sizes = [own.size for own in (*self.factors, self.coefficients)]
+        if min(factor.shape[1] for factor in self.factors) >= policy.FEW_LEVELS:
+            return np.ones((1, sum(sizes)))
+        patterns = hadamard(1 << (len(sizes) - 1).bit_length())[:, : len(sizes)]
+        return np.repeat(patterns, sizes, axis=1)
 
     def split(self, effects: np.ndarray) -> list[np.ndarray]:
         """The (..., term, level) values of each factor, among those of the `effects`."""
@@ -117,8 +133,11 @@ def find_structure(programs: Programs, cell: Cells) -> Structure | None:
     log_prior, log_joint = heights(*rest)
     changes = np.abs(log_joint - log_prior - (log_joint - log_prior)[0])[1:]
     is_direct = ~(changes <= _ROUNDING * abs(log_joint[0]) + 1e-10)
-    is_bounded = [math.isfinite(block.safe_range[1]) for block in density.blocks]
-    is_other = np.repeat(is_bounded, [b.stop - b.start for b in density.blocks])[rest] | ~is_direct
+    sizes = [block.stop - block.start for block in density.blocks]
+    reach = np.repeat([block.safe_range[1] for block in density.blocks], sizes)[rest]
+    is_other = np.isfinite(reach) | ~is_direct
     by_size = tuple(sorted(kept, key=np.size, reverse=True))
-    found = Structure(by_size, rest[~is_other], rest[is_other], is_direct[is_other])
+    found = Structure(
+        by_size, rest[~is_other], rest[is_other], is_direct[is_other], reach[is_other] > _BOUNDED
+    )
     return found if len(found.others) and found.work <= policy.MAX_DRAW_WORK else None
