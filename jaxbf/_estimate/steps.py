@@ -176,7 +176,7 @@ class _Solver:
         """Sample the tasks and enter what comes of it, unless sites must first be non-centred."""
         self.job.clock.check()
         self.job.shares_noise, self.job.drafts = self._can_pair(tasks), {}
-        self.job.num_pairs = policy.POOLED_PAIRS if any(t.is_pooled for t in tasks) else 1
+        self.job.is_pooling = any(task.is_pooled for task in tasks)
         if self.job.shares_noise and all(task.side == 0 for task in tasks):
             # The denominator is done, but only to what its own step's ratios needed.
             tasks, margins = [*tasks, Task(1, 0, np.arange(1), False)], [*margins, 1]

@@ -40,8 +40,8 @@ class Job:
     """The cells in a block, once one has run out of memory."""
     shares_noise: bool = False
     """Whether the cells now being sampled are to use the same random numbers, where they can."""
-    num_pairs: int = 1
-    """The mirrored pairs of group effects to draw at each value of the other parameters."""
+    is_pooling: bool = False
+    """Whether any of them are anchors, whose draws other cells reweight."""
     drafts: dict[Density, list] = field(default_factory=dict)
     """For such cells, the proposals from which a further one may start."""
     structures: dict[Density, Any] = field(default_factory=dict)

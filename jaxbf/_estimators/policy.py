@@ -382,8 +382,9 @@ MEAN_GRADIENT_PAIRS, CURVATURE_PAIRS = 32, 4
 """The mirrored draws over which the quadratic's gradient is averaged, and at last its curvature."""
 MISFIT_PAIRS = 128
 """The draws that show how far the effects are from normal."""
-FEW_LEVELS = 16
-"""With fewer, a factor's effects are confounded with others, and gradients take more draws."""
+FEW_LEVELS, CONFOUNDED_SHARE = 16, 2e-3
+"""With fewer levels, or so little of a curvature left by other effects, a factor is confounded with
+those, and the gradient of its variance takes several draws."""
 NEGLIGIBLE_SKEW = 0.1
 """The variance of the log weights that the skew of the effects may add, and be left alone."""
 
@@ -393,7 +394,12 @@ def max_misfit(dim: int) -> float:
 
     Chains are then the safer, and only among many effects are they so slow as to be the worse.
     """
-    return 0.2 if dim <= 400 else 3.0
+    return 0.4 if dim <= 250 else 3.0
+
+
+def num_pairs(misfit: float, dim: int) -> int:
+    """Further pairs of effects cost little and average their misfit away, as memory allows."""
+    return min(1 if misfit < 0.15 else 4 if misfit < 0.8 else 8, max(2**14 // dim, 1))
 
 
 def fitting_draws(dim: int) -> int:
@@ -635,7 +641,7 @@ def decide(
         is_hopeless = ess < MIN_DRAW_EFFICIENCY * num_draws * np.minimum(num_draws / 4096, 1)
         rules = [
             (~is_sound | ~can_grow | ~np.isfinite(ess) | is_hopeless, Action.FALL_BACK),
-            (is_even & (ess >= MIN_DRAW_ESS * (1 + 4 * summary["misfit"])), Action.ACCEPT),
+            (is_even & (ess >= MIN_DRAW_ESS * (1 + 2 * summary["misfit"])), Action.ACCEPT),
             (num_draws < MAX_UNEVEN_DRAWS / 16, Action.DRAW_MORE),
         ]
         return _first_that_applies(rules, Action.FALL_BACK)

@@ -7,7 +7,7 @@ parameters, so that any other value only multiplies each level's effects by a sm
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -15,6 +15,8 @@ from scipy.linalg import lapack
 from jaxbf._estimators.hierarchy.structure import Structure
 
 _MAX_LOG_ODDS = 3
+# If the Schur complement keeps more, single precision forms it well enough, and twice as fast.
+_SINGLE_PRECISION_KEPT = 3e-4
 
 
 class Quadratic(NamedTuple):
@@ -30,8 +32,8 @@ class Quadratic(NamedTuple):
         The change in the log of all these with the other parameters, as with a residual scale.
     skew : (term, term, term, level)
         The third derivatives in the first factor's levels, unless they are negligible.
-    kind
-        The type in which to form the Schur complement: single precision, if few digits cancel.
+    kept
+        The least share of a curvature that the Schur complement keeps, the rest having cancelled.
     """
 
     own: np.ndarray
@@ -40,7 +42,7 @@ class Quadratic(NamedTuple):
     pull: np.ndarray
     growth: np.ndarray
     skew: np.ndarray | None
-    kind: Any
+    kept: float
 
 
 def draw_effects(
@@ -63,6 +65,8 @@ def draw_effects(
         Standard normal and standard logistic numbers.
     """
     count, (terms, levels) = len(noise), structure.factors[0].shape
+    # A shape or a number of degrees of freedom acts through its inverse, and so levels off.
+    offsets = -np.expm1(-np.maximum(offsets, -2))
     scale, size = np.exp(offsets @ fit.growth / 2), terms * levels
     maps = [own * scale[:, None, None] for own in [*maps, np.ones((1, 1, 1))]]
     pull = scale[:, None] * (fit.pull[0] + offsets @ fit.pull[1:])
@@ -143,8 +147,9 @@ def _draw_others(
     means = np.einsum("nlka,nlk->nla", loadings, np.einsum("nlka,nal->nlk", loadings, first))
     left = pull[:, terms * levels :] - means.reshape(count, -1) @ fit.cross.reshape(-1, width)
     left = apply([own.mT for own in maps[1:]], left[..., None])
-    cross, rest, loadings = (np.asarray(x, fit.kind) for x in (fit.cross, fit.rest, loadings))
-    transposed = [np.asarray(own.mT, fit.kind) for own in maps[1:]]
+    kind = np.float32 if fit.kept > _SINGLE_PRECISION_KEPT else np.float64
+    cross, rest, loadings = (np.asarray(x, kind) for x in (fit.cross, fit.rest, loadings))
+    transposed = [np.asarray(own.mT, kind) for own in maps[1:]]
     draws, diagonals = np.empty(noise.mT.shape), np.empty((count, width))
     prior = np.diag(structure.is_grouped[-width:])
     # Where the matrices are large, one draw at a time stays in the cache.

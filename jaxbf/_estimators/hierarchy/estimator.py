@@ -3,6 +3,7 @@
 Cells whose ratio is wanted use the same random numbers, so that most of their errors cancel.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +25,13 @@ from jaxbf.core._namespace import log_sum_exp
 _COMMON_STREAM = 2**34
 
 
+@dataclass(eq=False)
 class _Sampler:
-    """A proposal and the seed of its draws. It is no pytree, and so stays whole in a block."""
+    """A proposal and how to draw from it. It is no pytree, and so stays whole in a block."""
 
-    def __init__(self, proposal: Proposal | None, seed: int) -> None:
-        self.proposal, self.seed = proposal, seed
+    proposal: Proposal | None
+    seed: int
+    num_pairs: int = policy.POOLED_PAIRS
 
 
 class State(NamedTuple):
@@ -65,40 +68,40 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
         drafts = job.drafts.setdefault(block.cells.density, []) if job.shares_noise else []
         proposal = fit_proposal(target, climbs.centre[at], int(seeds[at]), drafts)
         samplers.append(_Sampler(proposal, int(seeds[at])))
+    misfits = np.array([own.proposal.misfit if own.proposal else 0 for own in samplers])
+    for sampler, misfit in zip(samplers, misfits, strict=True) if not job.is_pooling else ():
+        worst = misfits.max() if job.shares_noise else misfit
+        sampler.num_pairs = policy.num_pairs(worst, block.cells.density.dim)
     unsuited = block.active.copy()
     unsuited[block.active] = [sampler.proposal is None for sampler in samplers]
-    blank = block.put_arrays(
-        (np.zeros((0, 2 * job.num_pairs)), empty_monitor(block.cells.density, None))
-    )
+    blank = block.put_arrays((np.zeros((0, 0)), empty_monitor(block.cells.density, None)))
     return Step(State(chains, block.put_each(samplers), *blank), unsuited=unsuited)
 
 
 def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
     # A draw is one of the other parameters, with all the effects that were drawn there.
-    count, density = policy.DRAWS_AT_ONCE, block.cells.density
-    found = []
+    count, density, found = policy.DRAWS_AT_ONCE, block.cells.density, []
     for at in np.flatnonzero(block.active):
-        sampler, num_drawn = state.sampler[at], len(state.log_weights[at])
-        rng = np.random.default_rng([sampler.seed, 4, num_drawn])
-        points, log_density = sampler.proposal.draw(rng, count, job.num_pairs)
-        found.append((points.reshape(-1, density.dim), log_density))
-    points, log_proposal = block.put_each(found)
-    heights = block.run(job.programs.points(block), (points,))[0]
+        sampler, old = state.sampler[at], state.log_weights[at]
+        rng = np.random.default_rng([sampler.seed, 4, len(old)])
+        points, log_density = sampler.proposal.draw(rng, count, sampler.num_pairs)
+        heights = job.programs.log_joint(block.cells.take([at]), points.reshape(-1, density.dim))
+        new = heights.reshape(log_density.shape) - log_density
+        found.append(
+            (np.vstack([old, new]) if len(old) else new, points.reshape(-1, SEGMENT, density.dim))
+        )
+    log_weights, segments = block.put_each(found)
+    monitor = block.map(_observe, state.monitor, log_weights, segments, density=density)
     job.report(block, count)
-    *sums, segments = block.map(
-        _add, state.log_weights, state.monitor, points, heights, log_proposal, density=density
-    )
-    return Step(State(state.chains, state.sampler, *sums), count, [(segments, None)])
+    return Step(State(state.chains, state.sampler, log_weights, monitor), count, [(segments, None)])
 
 
-def _add(
-    log_weights: np.ndarray, monitor: Monitor, points: np.ndarray, *logs: np.ndarray, density: Any
-) -> tuple[np.ndarray, Monitor, np.ndarray]:
-    new = logs[0] - logs[1].ravel()
-    drawn = resample(points, np.exp(_clean(new) - _clean(new).max()), POINTS)
-    monitor = monitor.charge(len(logs[1]), 0).observe(drawn, density)
-    segments = points.reshape(-1, SEGMENT, density.dim)
-    return np.vstack([log_weights, new.reshape(logs[1].shape)]), monitor, segments
+def _observe(
+    monitor: Monitor, log_weights: np.ndarray, points: np.ndarray, *, density: Any
+) -> Monitor:
+    new = _clean(log_weights[-policy.DRAWS_AT_ONCE :]).ravel()
+    drawn = resample(points.reshape(len(new), -1), np.exp(new - new.max()), POINTS)
+    return monitor.charge(policy.DRAWS_AT_ONCE, 0).observe(drawn, density)
 
 
 def _clean(log_weights: np.ndarray) -> np.ndarray:

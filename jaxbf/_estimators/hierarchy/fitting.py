@@ -119,7 +119,9 @@ def _adapted(draft: Proposal, target: Target, seed: int) -> Proposal:
 def _finish(draft: Proposal, seed: int) -> tuple[Proposal, float]:
     """After the last and longest round, and the size of its step."""
     rng, copula = np.random.default_rng([seed, 3]), draft.copula
-    conditional = refitted(draft.conditional, rng, copula.centre, policy.CURVATURE_PAIRS)
+    conditional = refitted(draft.conditional, rng, copula.centre, policy.CURVATURE_PAIRS).gauged(
+        rng
+    )
     copula, size = _improve(copula, conditional, rng, 2 * policy.fitting_draws(len(copula.centre)))
     return Proposal(copula, conditional), size
 

@@ -46,6 +46,17 @@ class Target:
         return heights, gradients.take(self.structure.others, axis=-1)
 
 
+class Gauge(NamedTuple):
+    """One draw's (effect,) noise, and the coefficients' gradient that it gives at the reference.
+
+    Where a link is curved, wider effects call for other coefficients, which no quadratic shows.
+    So this draw is made at each value of the other parameters, for a Newton step on the change.
+    """
+
+    noise: np.ndarray
+    gradient: np.ndarray
+
+
 class Conditional(NamedTuple):
     """The effects given the other parameters.
 
@@ -55,6 +66,8 @@ class Conditional(NamedTuple):
         For each factor, the pseudo-inverse of its gradient at the reference and no effects.
     is_exact
         Whether the gradient is linear in the first factor's effects, as it is for normal data.
+    gauge
+        Otherwise, what keeps the coefficients in place as the variances change.
     """
 
     target: Target
@@ -62,6 +75,7 @@ class Conditional(NamedTuple):
     inverses: list[np.ndarray]
     fit: Quadratic
     is_exact: bool
+    gauge: Gauge | None = None
 
     def maps(self, others: np.ndarray) -> list[np.ndarray]:
         """See `draw_effects`. By the chain rule, they act on that gradient too."""
@@ -77,8 +91,42 @@ class Conditional(NamedTuple):
         sizes = [own.size for own in (*structure.factors, structure.coefficients)]
         return np.concatenate([rng.standard_normal((*shape, n)) for n in sizes], axis=-1), coins
 
+    def gauged(self, rng: np.random.Generator) -> "Conditional":
+        """With a `Gauge`, if it needs one."""
+        if self.is_exact or self.target.structure.is_grouped.all():
+            return self
+        noise, coins = self._balanced_noise(rng, 1)
+        effects = self._draw(self.reference[None], noise, 0 * coins)[0]
+        return self._replace(gauge=Gauge(noise[0, 0], self._pull(self.reference[None], effects)[0]))
+
     def draw(self, others: np.ndarray, *noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`draw_effects` at (n, other) values, on all cores."""
+        """`draw_effects` at (n, other) values, with the coefficients moved as the gauge says."""
+        if self.gauge is None:
+            return self._draw(others, *noise)
+        first = np.tile(self.gauge.noise, (len(others), 1, 1)), 0 * noise[1][:, :1]
+        effects, log_density = self._draw(others, *map(np.hstack, zip(first, noise, strict=True)))
+        is_gauge, count = (
+            np.arange(effects.shape[1]) % (effects.shape[1] // 2) == 0,
+            len(self.gauge.gradient),
+        )
+        change = self._pull(others, effects[:, is_gauge]) - self.gauge.gradient
+        curvature = self.fit.rest[-count:, -count:]
+        shifts = np.nan_to_num(change) @ np.linalg.pinv(curvature, hermitian=True)
+        effects[..., -count:] += shifts[:, None]
+        return effects[:, ~is_gauge], log_density[:, ~is_gauge]
+
+    def _pull(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        slopes = self.target.slopes(others[:, None], effects).mean(axis=1)
+        return slopes[:, ~self.target.structure.is_grouped]
+
+    def _balanced_noise(self, rng: np.random.Generator, count: int) -> tuple[Any, Any]:
+        noise, coins = self.noise(rng, count, 1)
+        # With exact mean squares, the noise all but drops out of a gradient.
+        for part in self.target.structure.split(noise):
+            part[:] = whitened(part)
+        return noise, coins
+
+    def _draw(self, others: np.ndarray, *noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         target, maps = self.target, self.maps(others)
         numbers = self.fit.rest.size + self.fit.own.size + 8 * noise[0][0].size
         step = min(max(2**19 // numbers, 1), max(len(others) // 2, 16))
@@ -91,7 +139,7 @@ class Conditional(NamedTuple):
                 [x[rows] for x in maps],
                 *(x[rows] for x in noise),
             )
-            for fit in (self.fit, self.fit._replace(kind=np.float64)):
+            for fit in (self.fit, self.fit._replace(kept=0)):
                 with contextlib.suppress(np.linalg.LinAlgError):
                     return draw_effects(target.structure, fit, *inputs)
             blank = np.tile(noise[0][rows], (1, 2, 1))
@@ -103,11 +151,13 @@ class Conditional(NamedTuple):
 
     def marginal(self, rng: np.random.Generator, others: np.ndarray) -> tuple[Any, Any]:
         """Roughly, the log joint with the effects integrated out, and its gradient."""
-        noise, coins = self.noise(rng, len(others), 1)
-        # With exact mean squares, the noise all but drops out of the gradient.
-        for part in self.target.structure.split(noise):
-            part[:] = whitened(part)
-        effects, log_density = self.draw(others, noise * self.target.structure.signs, coins)
+        noise, coins = self._balanced_noise(rng, len(others))
+        structure, is_confounded = self.target.structure, self.fit.kept < policy.CONFOUNDED_SHARE
+        is_confounded |= min(own.shape[1] for own in structure.factors) < policy.FEW_LEVELS
+        signs = structure.signs[: None if is_confounded or len(others) == 1 else 1]
+        effects, log_density = self.draw(
+            others, noise * signs, np.repeat(coins, len(signs), axis=1)
+        )
         heights, gradients = self.target.gradients(others[:, None], effects)
         return np.mean(heights - log_density, axis=1), gradients.mean(axis=1)
 

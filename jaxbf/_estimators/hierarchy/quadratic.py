@@ -9,13 +9,11 @@ from jaxbf._estimators.hierarchy.effects import Quadratic
 from jaxbf._estimators.hierarchy.proposal import Conditional, Target
 
 # Steps of finite differences, in standard deviations: for curvatures, and for their changes.
-_NEAR, _FAR = 1e-4, 0.5
-# As a share of a term's mean curvature. It keeps a level's invertible where its data say nothing.
-_RIDGE = 1e-6
+_NEAR, _FAR = 1e-6, 0.5
+# As a share of a level's largest curvature. It keeps that invertible where the data say nothing.
+_RIDGE = 1e-8
 # For the squared error of the quadratic's gradient at 0, in standard deviations.
 _EXACT_GAP = 1e-4
-# The least share of a curvature that the Schur complement must keep, for single precision to do.
-_MIN_KEPT = 3e-4
 
 
 def refitted(
@@ -45,7 +43,7 @@ def fit_conditional(
     own = changes[:terms, :first].reshape(terms, terms, -1) / spread[:first].reshape(terms, 1, -1)
     between, rest = np.split(changes[terms:] / spread[first:, None], [first], axis=1)
     cross = between.reshape(-1, terms, levels).T.copy()
-    own, rest, kind = _made_positive(own, cross, rest, structure.is_grouped[first:])
+    own, rest, kept = _made_positive(own, cross, rest, structure.is_grouped[first:])
 
     head, tail = np.split(mean, [first])
     within = np.einsum("abl,bl->al", own, head.reshape(terms, levels)).ravel()
@@ -60,20 +58,21 @@ def fit_conditional(
     if len(draws) > 1 and not is_exact:
         skew = _third_derivatives(target, reference, mean, steps[:terms])
     inverses = [np.linalg.pinv(x, rcond=1e-11) for x in structure.split(at_zero)]
-    fit = Quadratic(own, cross, rest, pull, growth, skew, kind)
+    fit = Quadratic(own, cross, rest, pull, growth, skew, kept)
     return Conditional(target, reference, inverses, fit, is_exact)
 
 
 def _made_positive(
     own: np.ndarray, cross: np.ndarray, rest: np.ndarray, is_grouped: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, type]:
+) -> tuple[np.ndarray, np.ndarray, float]:
     """The diagonal parts of a curvature, raised where they must be for all of it to be positive.
 
-    Also returns `Quadratic.kind`.
+    Also returns `Quadratic.kept`.
     """
     scale = np.sqrt(np.abs(np.einsum("aal->al", own)).mean(axis=1) + 1e-30)[:, None]
     values, vectors = np.linalg.eigh((own.T + own.T.mT) / 2 / scale / scale.T)
-    roots = scale * vectors * np.sqrt(np.abs(values) + _RIDGE)[:, None]
+    values = np.abs(values) + _RIDGE * (np.abs(values).max(axis=1, keepdims=True) + _RIDGE)
+    roots = scale * vectors * np.sqrt(values)[:, None]
     own = roots @ roots.mT
     most, usual = (
         np.linalg.solve(root, cross).reshape(values.size, len(rest))
@@ -84,7 +83,7 @@ def _made_positive(
     left, axes = np.linalg.eigh(((rest + rest.T) / 2 - explained) / units)
     rest = explained + (axes * np.maximum(left, 0)) @ axes.T * units
     kept = np.linalg.eigvalsh((rest - usual.T @ usual + np.diag(is_grouped)) / units)
-    return own.T.copy(), rest, np.float32 if np.all(kept > _MIN_KEPT) else np.float64
+    return own.T.copy(), rest, kept.min(initial=1)
 
 
 def _links(

@@ -61,13 +61,8 @@ class Structure(NamedTuple):
 
     @property
     def signs(self) -> np.ndarray:
-        """(pair, effect) signs for noise, over which the products of two factors' noise cancel.
-
-        They swamp the gradient of a variance only if its factor has few levels.
-        """
+        """(pair, effect) signs for noise, over which the products of two factors' noise cancel."""
         sizes = [own.size for own in (*self.factors, self.coefficients)]
-        if min(factor.shape[1] for factor in self.factors) >= policy.FEW_LEVELS:
-            return np.ones((1, sum(sizes)))
         patterns = hadamard(1 << (len(sizes) - 1).bit_length())[:, : len(sizes)]
         return np.repeat(patterns, sizes, axis=1)
 
