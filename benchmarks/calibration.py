@@ -2,11 +2,14 @@
 
     python -m benchmarks.calibration [--runs 200] [--models coin pumps] [--methods bridge]
     python -m benchmarks.calibration --generated [--runs 130] [--models periods] [--first-seed 1000]
+    python -m benchmarks.calibration --mixed [--runs 100] [--models poisson]
 
 A run is *wrong* if it is off by more than both 5 reported errors and 0.1. For reweighted cells,
 bias and coverage use one cell of each grid, so that runs are independent, and every cell can be
 wrong. With --generated, every run is of a new problem from a family of hard ones, by the default
 method. One that takes over a minute counts as flagged. The library was tuned on seeds below 1,000.
+With --mixed, the runs are of a mixed model of each family: its marginal likelihood, and one Bayes
+factor or a curve of them, whose two models share their random numbers.
 
 The exit status says whether the targets were met.
 """
@@ -22,7 +25,7 @@ import pandas as pd
 from scipy import stats
 
 import jaxbf as bf
-from benchmarks import generated
+from benchmarks import exact_mixed, generated
 from benchmarks.exact import CASES
 
 WIDTHS = np.geomspace(0.5, 2, 12)
@@ -36,6 +39,10 @@ METHODS = {
     "reweighted": None,
     "reweighted bridge": bf.Bridge(),
 }
+MIXED, MIXED_WIDTHS = (
+    ("formula", "by hand", "shared ratio", "shared curve"),
+    np.geomspace(0.03, 3, 12),
+)
 # Where the default is importance sampling.
 WEIGHTED = "coin", "bioassay", "banana", "cauchy", "rare events", "votes", "pumps"
 
@@ -45,12 +52,28 @@ def truth(name, width=1.0):
     return CASES[name].log_ml(width)
 
 
+def _run_mixed(family, method, seed):
+    """The result, its errors, and the cell to judge coverage by."""
+    is_formula = method == "formula"
+    model = (exact_mixed.as_formula if is_formula else exact_mixed.by_hand)(family)
+    if method in ("formula", "by hand"):
+        result = bf.marginal_likelihood(model, seed=seed)
+        return result, result.log_ml - exact_mixed.log_ml(family, 1), 0
+    widths = MIXED_WIDTHS if method == "shared curve" else [1.0]
+    truth = [exact_mixed.log_ml(family, w) - exact_mixed.log_ml(family, 0) for w in widths]
+    result = bf.sensitivity(model, model.fix(slope=0), grid={"width": widths}, seed=seed)
+    return result, result.log_bf - truth, seed % len(widths)
+
+
 def run_once(name, method, seed):
     """One run's error, its reported error, and whether it was flagged or wrong."""
     case, pick = CASES.get(name), 0
-    model, log_ml = (bf.Model(case.fn), truth(name)) if case else generated.problem(name, seed)
+    if method not in MIXED:
+        model, log_ml = (bf.Model(case.fn), truth(name)) if case else generated.problem(name, seed)
     with warnings.catch_warnings(action="ignore", category=bf.ReliabilityWarning):
-        if method == "Savage-Dickey":
+        if method in MIXED:
+            result, errors, pick = _run_mixed(name, method, seed)
+        elif method == "Savage-Dickey":
             result = bf.savage_dickey(bf.fit(model, seed=seed), case.null, seed=seed)
             errors = result.log_bf - log_ml + case.null_log_ml
         elif method.startswith("reweighted"):
@@ -121,6 +144,8 @@ def is_dear(name, method):
 
 
 def applies(name, method):
+    if name in exact_mixed.FAMILIES or method in MIXED:
+        return name in exact_mixed.FAMILIES and method in MIXED
     if name not in CASES:
         return method == "default"
     if method == "Savage-Dickey":
@@ -134,7 +159,7 @@ def applies(name, method):
     if method == "reweighted bridge":
         return name in WEIGHTED
     # On other models the default is the bridge.
-    return method != "default" or name in (*WEIGHTED, "two modes", "mixture")
+    return method != "default" or name in (*WEIGHTED, "groups", "two modes", "mixture")
 
 
 def show(name, method, runs, seconds=None):
@@ -151,15 +176,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=200, help="where a run is cheap")
     parser.add_argument("--dear-runs", type=int, default=30, help="where it takes over a second")
-    parser.add_argument("--models", nargs="+", choices=[*CASES, *generated.FAMILIES])
+    parser.add_argument(
+        "--models", nargs="+", choices=[*CASES, *generated.FAMILIES, *exact_mixed.FAMILIES]
+    )
     parser.add_argument("--generated", action="store_true")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--mixed", action="store_true")
+    methods = [*METHODS, *MIXED]
+    parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--csv", help="a file for every run")
     options = parser.parse_args()
     print(f"{'':<35} runs     bias    RMSE  coverage  flagged  wrong  s a run")
     runs = pd.DataFrame()
-    for name in options.models or (generated.FAMILIES if options.generated else CASES):
+    names = (
+        generated.FAMILIES
+        if options.generated
+        else exact_mixed.FAMILIES
+        if options.mixed
+        else CASES
+    )
+    for name in options.models or names:
         for method in filter(functools.partial(applies, name), options.methods):
             count = min(options.runs, options.dear_runs) if is_dear(name, method) else options.runs
             start = time.perf_counter()

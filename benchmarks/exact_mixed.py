@@ -38,6 +38,14 @@ FAMILIES = {
         lambda y, eta: stats.t.logpdf(y - eta, 4),
         lambda rng, eta: eta + rng.standard_t(4, eta.shape),
     ),
+    "shifted_lognormal": (
+        lambda eta: dist.TransformedDistribution(
+            dist.LogNormal(eta, 1.0),
+            dist.transforms.AffineTransform(0.3, 1, dist.constraints.positive),
+        ),
+        lambda y, eta: stats.norm.logpdf(np.log(y - 0.3) - eta) - np.log(y - 0.3),
+        lambda rng, eta: 0.3 + rng.lognormal(eta),
+    ),
     "lognormal": (
         lambda eta: dist.LogNormal(eta, 1.0),
         lambda y, eta: stats.norm.logpdf(np.log(y) - eta) - np.log(y),
@@ -72,6 +80,7 @@ def as_formula(family):
     frame = pd.DataFrame({"y": responses(family).ravel(), "x": np.tile(X, NUM_GROUPS), "g": GROUP})
     priors = {"Intercept": "normal(0, 1)", "b": "normal(0, width)", "sd": "normal(0, 1)"}
     own = {"negbinomial": {"shape": 3}, "student": {"sigma": 1, "nu": 4}, "lognormal": {"sigma": 1}}
+    own["shifted_lognormal"] = {"sigma": 1, "ndt": 0.3}
     model = bf.formula("y ~ x + (1 | g)", frame, family=family, priors=priors, inputs={"width": 1})
     return model.fix(**own.get(family, {}))
 

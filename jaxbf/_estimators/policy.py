@@ -360,7 +360,7 @@ MARGINAL_CLIMB_STEPS, MAX_MARGINAL_CLIMBS, NEAR_SHIFT = 10, 6, 2.5
 """Variance parameters near their posterior in climbs of so many steps, until one ends this near."""
 MAX_SHIFT, FIRST_SPREADS = 0.7, (0.05, 0.4)
 """Their longest step, and the first spreads: of the likelihood's own parameters, and of those."""
-NUM_MARGINAL_STARTS, SAME_TOP_GAP = 3, 2.0
+NUM_MARGINAL_STARTS, SAME_TOP_GAP = 3, 5.0
 """The ends of the search that such climbs start from, if it is in doubt; and the standard
 deviations within which they must bring every coefficient, to be in one mode."""
 SCALE_STEPS, SCALE_POINTS, MAX_SCALE_STAGES = (0.5, -1.5), 4, 8
@@ -389,17 +389,17 @@ NEGLIGIBLE_SKEW = 0.1
 """The variance of the log weights that the skew of the effects may add, and be left alone."""
 
 
-def max_misfit(dim: int) -> float:
-    """Groups that all succeed, say, give weights a tail that few draws show.
+def max_misfit(num_levels: int) -> float:
+    """Groups that all succeed, say, give weights a tail that few draws show. Chains take those.
 
-    Chains are then the safer, and only among many effects are they so slow as to be the worse.
+    A sum of many groups' small misfits has no such tail.
     """
-    return 0.4 if dim <= 250 else 3.0
+    return min(max(num_levels / 600, 0.2), 2)
 
 
 def num_pairs(misfit: float, dim: int) -> int:
     """Further pairs of effects cost little and average their misfit away, as memory allows."""
-    return min(1 if misfit < 0.15 else 4 if misfit < 0.8 else 8, max(2**14 // dim, 1))
+    return min(1 if misfit < 0.15 else 4, max(2**14 // dim, 1))
 
 
 def fitting_draws(dim: int) -> int:

@@ -15,6 +15,8 @@ from scipy.linalg import lapack
 from jaxbf._estimators.hierarchy.structure import Structure
 
 _MAX_LOG_ODDS = 3
+# A skewed density is wider than its curvature says, by a quarter of the squared skew or more.
+_STRETCH, _MAX_SQUARED_SKEW = 0.25, 2.0
 # If the Schur complement keeps more, single precision forms it well enough, and twice as fast.
 _SINGLE_PRECISION_KEPT = 3e-4
 
@@ -51,7 +53,7 @@ def draw_effects(
     offsets: np.ndarray,
     maps: Sequence[np.ndarray],
     noise: np.ndarray,
-    coins: np.ndarray,
+    coins: np.ndarray | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """(n, 2 * pair, effect) draws, in mirrored halves, and their log densities.
 
@@ -62,7 +64,8 @@ def draw_effects(
     maps
         For each factor, the (n, term, term) matrices that take its effects to the reference's.
     noise, coins : (n, pair, effect), (n, pair, level)
-        Standard normal and standard logistic numbers.
+        Standard normal and standard logistic numbers. Without the second the draws are normal, and
+        their mirror images exact, which gradients need.
     """
     count, (terms, levels) = len(noise), structure.factors[0].shape
     # A shape or a number of degrees of freedom acts through its inverse, and so levels off.
@@ -79,7 +82,7 @@ def draw_effects(
         count, levels, terms, terms
     )
     gradients = pull[:, None, :size].reshape(count, 1, terms, levels)
-    noise, coins = np.hstack([noise, -noise]), np.hstack([coins, coins])
+    noise = np.hstack([noise, -noise])
     others = noise[..., size:]
     if len(fit.rest):
         others, acting, more = _draw_others(structure, fit, maps, loadings, pull, others)
@@ -88,13 +91,11 @@ def draw_effects(
         log_volume += more
     own = noise[..., :size].reshape(count, -1, terms, levels)
     log_density = -np.sum(noise**2 + math.log(math.tau), axis=-1) / 2 - log_volume[:, None]
-    if fit.skew is not None:
-        # Each level leans to the likelier of its two mirror images (Azzalini & Capitanio 2003).
-        odds = 2 * _cubic(fit.skew, loadings, np.split(own, 2, axis=1)[0]) / scale[:, None, None]
-        odds = np.clip(np.hstack([odds, -odds]), -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
-        signs = np.where(odds > coins, 1.0, -1.0)
-        own = own * signs[:, :, None]
-        log_density += np.sum(np.log(2 / (1 + np.exp(-odds * signs))), axis=-1)
+    if fit.skew is not None and coins is not None:
+        own, log_ratio = _skewed(
+            fit.skew, loadings / np.cbrt(scale)[:, None, None, None], own, coins
+        )
+        log_density += log_ratio
     own = own + np.einsum("nlka,npal->npkl", loadings, gradients)
     first = np.einsum("kanl,npkl->npal", inverse, own)
     return np.concatenate([first.reshape(count, -1, size), others], axis=-1), log_density
@@ -113,13 +114,31 @@ def _inverse_root(precision: np.ndarray) -> np.ndarray:
     return inverse
 
 
-def _cubic(skew: np.ndarray, loadings: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """The (n, pair, level) cubic terms, less the linear part that the mean already allows for."""
-    loadings = np.ascontiguousarray(loadings.transpose(2, 3, 0, 1))
+def _skewed(
+    skew: np.ndarray, loadings: np.ndarray, noise: np.ndarray, coins: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mirrored (n, draw, term, level) noise that follows the cubic, and its change in log density.
+
+    Each level is stretched along its skew, and leans to the likelier of its two mirror images
+    (Azzalini & Capitanio 2003).
+    """
+    loadings, noise = np.ascontiguousarray(loadings.transpose(2, 3, 0, 1)), np.split(noise, 2, 1)[0]
+    covariances = np.einsum("kanl,kbnl->abnl", loadings, loadings)
+    lean = np.einsum("kanl,anl->nkl", loadings, np.einsum("abcl,bcnl->anl", skew, covariances))
+    lean = lean[:, None]
+    size = np.sum(lean**2, axis=2, keepdims=True)
+    gain = _STRETCH / (1 + size / _MAX_SQUARED_SKEW)
+    noise = noise + gain * lean * np.sum(lean * noise, axis=2, keepdims=True)
     offsets = np.einsum("kanl,npkl->anpl", loadings, noise)
-    covariances = np.einsum("kanl,kbnl->abnl", loadings, loadings)[:, :, :, None]
-    products = offsets[:, None] * offsets - 3 * covariances
-    return np.sum(offsets * np.einsum("abcl,bcnpl->anpl", skew, products), axis=0) / 6
+    cubes = np.sum(
+        offsets * np.einsum("abcl,bcnpl->anpl", skew, offsets[:, None] * offsets), axis=0
+    )
+    # The mean already allows for the linear part of the cubic.
+    odds = np.clip(cubes / 3 - np.sum(lean * noise, axis=2), -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
+    odds, noise = np.hstack([odds, -odds]), np.hstack([noise, -noise])
+    signs = np.where(odds > np.tile(coins, (1, 2, 1)), 1.0, -1.0)
+    log_ratios = np.log(2 / (1 + np.exp(-odds * signs))) - np.log1p(gain * size)[:, :, 0]
+    return noise * signs[:, :, None], log_ratios.sum(axis=-1)
 
 
 def _draw_others(

@@ -42,7 +42,8 @@ def fit_proposal(
             proposal, _ = _finish(draft, seed)
         assert proposal is not None
         conditional, misfit = proposal.conditional, measure_misfit(proposal.conditional, rng)
-        if misfit < policy.max_misfit(len(typical)) and not has_second_top(conditional, rng):
+        limit = policy.max_misfit(target.structure.factors[0].shape[1])
+        if misfit < limit and not has_second_top(conditional, rng):
             return proposal._replace(cover=cover_coefficients(conditional), misfit=misfit)
     return None
 
@@ -137,11 +138,13 @@ def _improve(
 
 
 def _at_mode(target: Target, others: np.ndarray, spread: np.ndarray) -> Conditional:
-    """The quadratic at the effects' mode, which damped Newton steps reach from 0."""
-    effects, fractions = 0 * spread, np.append(policy.NEWTON_FRACTIONS, 0)[:, None]
+    """The quadratic at the effects' mode, which damped Newton steps reach from 0 or the start."""
+    fractions, structure = np.append(policy.NEWTON_FRACTIONS, 0)[:, None], target.structure
+    tried = np.outer([0, 1], target.start[structure.effects] * structure.is_grouped)
+    effects = tried[np.nan_to_num(target.gradients(others, tried)[0], nan=-np.inf).argmax()]
     for _ in range(policy.MAX_NEWTON_STEPS):
         conditional = fit_conditional(target, others, effects[None], 1, spread)
-        goal = conditional.draw(others[None], 0 * effects[None, None], np.zeros((1, 1, 1)))[0][0, 0]
+        goal = conditional.draw(others[None], 0 * effects[None, None])[0][0, 0]
         tried = effects + fractions * (goal - effects)
         heights = np.nan_to_num(target.gradients(others, tried)[0], nan=-np.inf)
         effects = tried[heights.argmax()]

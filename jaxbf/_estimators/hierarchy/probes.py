@@ -52,7 +52,7 @@ def cover_coefficients(conditional: Conditional) -> core.Cover | None:
     def place(noise: np.ndarray) -> np.ndarray:
         padded = np.zeros((1, len(noise), len(is_own)))
         padded[..., is_own] = noise
-        return conditional.draw(centre, padded, np.zeros((1, len(noise), 1)))[0][0]
+        return conditional.draw(centre, padded)[0][0]
 
     ends = place(np.eye(count))[:, is_own]
     lines, distances = (ends[:count] - ends[count:]).T, policy.COEFFICIENT_DISTANCES

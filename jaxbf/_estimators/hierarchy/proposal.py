@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxbf import core
@@ -95,76 +96,68 @@ class Conditional(NamedTuple):
         """With a `Gauge`, if it needs one."""
         if self.is_exact or self.target.structure.is_grouped.all():
             return self
-        noise, coins = self._balanced_noise(rng, 1)
-        effects = self._draw(self.reference[None], noise, 0 * coins)[0]
-        return self._replace(gauge=Gauge(noise[0, 0], self._pull(self.reference[None], effects)[0]))
+        others, noise = self.reference[None], self._balanced_noise(rng, 1)
+        gradient = self._pull(others, self.draw(others, noise)[0])
+        return self._replace(gauge=Gauge(noise[0, 0], gradient[0]))
 
-    def draw(self, others: np.ndarray, *noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def draw(
+        self, others: np.ndarray, noise: np.ndarray, coins: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """`draw_effects` at (n, other) values, with the coefficients moved as the gauge says."""
         if self.gauge is None:
-            return self._draw(others, *noise)
-        first = np.tile(self.gauge.noise, (len(others), 1, 1)), 0 * noise[1][:, :1]
-        effects, log_density = self._draw(others, *map(np.hstack, zip(first, noise, strict=True)))
-        is_gauge, count = (
-            np.arange(effects.shape[1]) % (effects.shape[1] // 2) == 0,
-            len(self.gauge.gradient),
-        )
-        change = self._pull(others, effects[:, is_gauge]) - self.gauge.gradient
-        curvature = self.fit.rest[-count:, -count:]
-        shifts = np.nan_to_num(change) @ np.linalg.pinv(curvature, hermitian=True)
-        effects[..., -count:] += shifts[:, None]
+            return self._draw(others, noise, coins)
+        noise = np.insert(noise, 0, self.gauge.noise, axis=1)
+        coins = None if coins is None else np.insert(coins, 0, -np.inf, axis=1)
+        effects, log_density = self._draw(others, noise, coins)
+        is_gauge = np.arange(effects.shape[1]) % noise.shape[1] == 0
+        change = np.nan_to_num(self._pull(others, effects[:, is_gauge]) - self.gauge.gradient)
+        own = slice(-change.shape[1], None)
+        effects[..., own] += (change @ np.linalg.pinv(self.fit.rest[own, own]))[:, None]
         return effects[:, ~is_gauge], log_density[:, ~is_gauge]
 
-    def _pull(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
-        slopes = self.target.slopes(others[:, None], effects).mean(axis=1)
-        return slopes[:, ~self.target.structure.is_grouped]
-
-    def _balanced_noise(self, rng: np.random.Generator, count: int) -> tuple[Any, Any]:
-        noise, coins = self.noise(rng, count, 1)
-        # With exact mean squares, the noise all but drops out of a gradient.
-        for part in self.target.structure.split(noise):
-            part[:] = whitened(part)
-        return noise, coins
-
-    def _draw(self, others: np.ndarray, *noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(self, others: np.ndarray, noise: np.ndarray, coins: Any) -> tuple[Any, Any]:
         target, maps = self.target, self.maps(others)
-        numbers = self.fit.rest.size + self.fit.own.size + 8 * noise[0][0].size
+        numbers = self.fit.rest.size + self.fit.own.size + 8 * noise[0].size
         step = min(max(2**19 // numbers, 1), max(len(others) // 2, 16))
 
         @np.errstate(all="ignore")
         def piece(start: int) -> tuple[np.ndarray, np.ndarray]:
             rows = slice(start, start + step)
-            inputs: Any = (
-                others[rows] - self.reference,
-                [x[rows] for x in maps],
-                *(x[rows] for x in noise),
-            )
+            own = jax.tree.map(lambda x: x[rows], (others - self.reference, maps, noise, coins))
             for fit in (self.fit, self.fit._replace(kept=0)):
                 with contextlib.suppress(np.linalg.LinAlgError):
-                    return draw_effects(target.structure, fit, *inputs)
-            blank = np.tile(noise[0][rows], (1, 2, 1))
+                    return draw_effects(target.structure, fit, *own)
+            blank = np.tile(noise[rows], (1, 2, 1))
             return blank, blank[..., 0] * np.nan
 
         pieces = target.job.engine.each(piece, range(0, len(others), step))
         effects, log_density = map(np.concatenate, zip(*pieces, strict=True))
         return effects, log_density
 
+    def _pull(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        slopes = self.target.slopes(others[:, None], effects).mean(axis=1)
+        return slopes[:, ~self.target.structure.is_grouped]
+
+    def _balanced_noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        noise, _ = self.noise(rng, count, 1)
+        # With exact mean squares, the noise all but drops out of a gradient.
+        for part in self.target.structure.split(noise):
+            part[:] = whitened(part)
+        return noise
+
     def marginal(self, rng: np.random.Generator, others: np.ndarray) -> tuple[Any, Any]:
         """Roughly, the log joint with the effects integrated out, and its gradient."""
-        noise, coins = self._balanced_noise(rng, len(others))
         structure, is_confounded = self.target.structure, self.fit.kept < policy.CONFOUNDED_SHARE
         is_confounded |= min(own.shape[1] for own in structure.factors) < policy.FEW_LEVELS
         signs = structure.signs[: None if is_confounded or len(others) == 1 else 1]
-        effects, log_density = self.draw(
-            others, noise * signs, np.repeat(coins, len(signs), axis=1)
-        )
+        effects, log_density = self.draw(others, self._balanced_noise(rng, len(others)) * signs)
         heights, gradients = self.target.gradients(others[:, None], effects)
         return np.mean(heights - log_density, axis=1), gradients.mean(axis=1)
 
     def typical_draws(self, rng: np.random.Generator, others: np.ndarray) -> np.ndarray:
         """(n, effect) draws at one value of the other parameters, pair after pair."""
-        rows = np.tile(others, (policy.MEAN_GRADIENT_PAIRS, 1))
-        return self.draw(rows, *self.noise(rng, len(rows), 1))[0].reshape(2 * len(rows), -1)
+        draws = self.draw(others[None], self.noise(rng, 1, policy.MEAN_GRADIENT_PAIRS)[0])[0]
+        return np.stack(np.split(draws[0], 2), axis=1).reshape(draws[0].shape)
 
 
 class Proposal(NamedTuple):

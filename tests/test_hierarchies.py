@@ -1,0 +1,179 @@
+"""Group effects that are drawn from a linear mixed model, and ratios from shared random numbers."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import special, stats
+
+import jaxbf as bf
+from benchmarks import calibration, exact_mixed, mixed
+from jaxbf._estimators.hierarchy.estimator import structure_of
+from jaxbf._estimators.job import open_job
+from jaxbf._model import trace_models
+from tests.oracles import agrees
+
+METHOD = "importance sampling from a linear mixed model"
+RNG = np.random.default_rng(1)
+SUBJ, ITEM = np.indices((20, 20)).reshape(2, -1)[:, RNG.random(400) < 0.4]
+X = RNG.choice([-0.5, 0.5], len(SUBJ))
+Y = RNG.normal(0.3 * X + RNG.normal(0, 0.8, 20)[SUBJ] + RNG.normal(0, 0.4, 20)[ITEM])
+
+
+def crossed(effect_sd=1.0):
+    """As many subjects as items, and each subject's two terms at sites of their own."""
+    mean, effect = (
+        numpyro.sample(name, dist.Normal(0, sd)) for name, sd in [("mean", 1), ("b", effect_sd)]
+    )
+    sd = numpyro.sample("sd", dist.HalfNormal(jnp.ones(2)))
+    first, item, second = (numpyro.sample(name, dist.Normal().expand([20])) for name in "uvw")
+    by_subj = first[SUBJ] + X * (0.3 * first + 0.4 * second)[SUBJ]
+    numpyro.sample(
+        "y", dist.Normal(mean + effect * X + sd[0] * by_subj + sd[1] * item[ITEM]), obs=Y
+    )
+
+
+@functools.cache
+def _crossed_terms():
+    logs, is_same = np.linspace(-7, 1.5, 52), SUBJ[:, None] == SUBJ
+    by_subj = is_same * (np.outer(1 + 0.3 * X, 1 + 0.3 * X) + 0.16 * np.outer(X, X))
+    terms = []
+    for first, second in ((a, b) for a in logs[30:] for b in logs):
+        sd = np.exp([first, second])
+        covariance = (
+            np.eye(len(Y)) + 1 + sd[0] ** 2 * by_subj + sd[1] ** 2 * (ITEM[:, None] == ITEM)
+        )
+        (yy, xy), (_, xx) = np.stack([Y, X]) @ np.linalg.solve(covariance, np.stack([Y, X]).T)
+        height = -(np.linalg.slogdet(2 * np.pi * covariance)[1] + yy) / 2
+        terms.append([height + np.sum(stats.halfnorm.logpdf(sd) + np.log(sd / 6)), xy, xx])
+    return np.transpose(terms)
+
+
+def crossed_log_ml(effect_sd):
+    height, xy, xx = _crossed_terms()
+    ratio = 1 + effect_sd**2 * xx
+    return special.logsumexp(height + (effect_sd * xy) ** 2 / ratio / 2 - np.log(ratio) / 2)
+
+
+def structure(model):
+    with open_job(None, 0, False) as job:
+        return structure_of(job, trace_models([model], {}, 1)[0][0].cells)
+
+
+def test_terms_are_grouped_by_their_levels_and_not_by_their_sites():
+    found = structure(bf.Model(crossed))
+    assert [factor[:, 0].tolist() for factor in found.factors] == [[4, 44], [24]]
+    assert (found.coefficients.tolist(), found.others.tolist()) == ([0, 1], [2, 3])
+
+
+def test_a_random_walk_has_no_groups():
+    def walk():
+        steps = numpyro.sample("steps", dist.Normal().expand([len(Y)]))
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("sd", dist.HalfNormal()) * steps.cumsum()), obs=Y
+        )
+
+    assert structure(bf.Model(walk)) is None
+
+
+def test_the_precision_goes_to_the_ratio_and_each_side_keeps_its_own_error():
+    model = bf.Model(crossed)
+    result = bf.bayes_factor(model, model.fix(b=0), seed=1)
+    assert result.method == METHOD
+    assert "(Durbin & Koopman 1997)" in result.methods_sentence()
+    agrees(result, crossed_log_ml(1) - crossed_log_ml(0), ceiling=0.01)
+    for side, width in zip(result.diagnostics.values(), (1, 0), strict=True):
+        assert 2 * result.mcse < side["mcse"] < 0.06
+        assert abs(side["log_ml"] - crossed_log_ml(width)) < 4 * side["mcse"]
+
+
+def test_a_comparison_has_independent_errors():
+    model = bf.Model(crossed)
+    result = bf.compare({"null": model.fix(b=0), "full": model}, seed=1)
+    assert np.hypot(*result.log_ml_mcse) <= 0.02
+    assert np.all(
+        abs(result.log_ml - [crossed_log_ml(0), crossed_log_ml(1)]) < 4 * result.log_ml_mcse
+    )
+
+
+@pytest.mark.parametrize(("size", "share_draws"), [(5000, True), (3, True), (3, False)])
+def test_a_curve_of_ratios(size, share_draws, tmp_path):
+    model, widths = bf.Model(crossed), np.geomspace(0.01, 10, size)
+    options = {"grid": {"effect_sd": widths}, "share_draws": share_draws, "checkpoint": tmp_path}
+    curve = bf.sensitivity(model, model.fix(b=0), seed=1, **options)
+    agrees(curve, np.array([crossed_log_ml(width) for width in widths]) - crossed_log_ml(0))
+    saved = bf.load(tmp_path)
+    np.testing.assert_array_equal([saved.log_bf, saved.mcse], [curve.log_bf, curve.mcse])
+
+
+def test_a_curve_of_marginal_likelihoods():
+    widths = np.geomspace(0.05, 5, 30)
+    curve = bf.sensitivity(bf.Model(crossed), grid={"effect_sd": widths}, seed=1)
+    assert curve.method == f"{METHOD} with reweighting"
+    agrees(curve, [crossed_log_ml(width) for width in widths])
+
+
+MEANS = np.random.default_rng(2).normal(0.45, 1.45, 60)
+
+
+def means(mean_prior, sd_prior):
+    mean, sd = numpyro.sample("mean", mean_prior), numpyro.sample("sd", sd_prior)
+    numpyro.sample(
+        "y", dist.Normal(numpyro.sample("each", dist.Normal(mean, sd).expand([60]))), obs=MEANS
+    )
+
+
+def means_log_ml(mean_prior, sd_prior):
+    steps, logs = np.linspace(-8, 8, 801), np.linspace(-18, 2, 401)
+    mean, sd = np.sinh(steps)[:, None] / 500, np.exp(logs)
+    squares = np.sum((MEANS - mean) ** 2, axis=1, keepdims=True)
+    heights = -squares / 2 / (1 + sd**2) - 30 * np.log(2 * np.pi * (1 + sd**2))
+    heights += mean_prior.logpdf(mean) + sd_prior.logpdf(sd) + logs
+    return special.logsumexp(heights, b=np.cosh(steps)[:, None] / 500 * 0.02 * 0.05)
+
+
+def test_the_tail_of_a_narrow_cauchy_prior_is_covered():
+    model = bf.Model(functools.partial(means, dist.Cauchy(0, 0.02), dist.HalfNormal(1)))
+    result = bf.marginal_likelihood(model, seed=1)
+    assert result.method == METHOD
+    agrees(result, means_log_ml(stats.cauchy(0, 0.02), stats.halfnorm()))
+
+
+def test_a_second_mode_of_a_variance_is_left_to_chains():
+    model = bf.Model(functools.partial(means, dist.Normal(0, 1), dist.HalfCauchy(0.001)))
+    result = bf.marginal_likelihood(model, seed=1, precision=0.1)
+    assert METHOD not in result.method
+    agrees(result, means_log_ml(stats.norm(), stats.halfcauchy(scale=0.001)), ceiling=0.1)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        pytest.param(family, method, marks=[pytest.mark.slow] * (family != "poisson" or is_dear))
+        for family in exact_mixed.FAMILIES
+        for method, is_dear in zip(calibration.MIXED, (True, True, False, True), strict=True)
+    ],
+)
+def test_error_bars_are_honest(family, method):
+    runs = calibration.study(family, method, range(12))
+    assert not (runs.flagged | runs.wrong).any()
+    scores = runs.error / runs.mcse
+    assert stats.chi2.cdf((scores**2).sum(), len(runs)) < 1 - 1e-4
+    assert abs(scores.mean()) < 4 / len(runs) ** 0.5
+    assert runs.mcse.max() <= 0.02
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n != "regressions")) for n in mixed.REFERENCE],
+)
+def test_studies_of_real_size(name, public_data):
+    public_data("stroop_accuracy" if name == "stroop" else "eye_movements")
+    log_bf, ratio_error, log_ml, error = mixed.REFERENCE[name]
+    result = bf.bayes_factor(*mixed.REAL[name](), seed=1)
+    agrees(result, log_bf, reference_error=ratio_error)
+    own = result.diagnostics["numerator"]
+    assert abs(own["log_ml"] - log_ml) < 4 * np.hypot(own["mcse"], error) < 0.4
