@@ -127,7 +127,7 @@ def means(mean_prior, sd_prior):
 
 
 def means_log_ml(mean_prior, sd_prior):
-    steps, logs = np.linspace(-8, 8, 801), np.linspace(-18, 2, 401)
+    steps, logs = np.linspace(-8, 8, 801), np.linspace(-28, 2, 601)
     mean, sd = np.sinh(steps)[:, None] / 500, np.exp(logs)
     squares = np.sum((MEANS - mean) ** 2, axis=1, keepdims=True)
     heights = -squares / 2 / (1 + sd**2) - 30 * np.log(2 * np.pi * (1 + sd**2))
@@ -142,11 +142,12 @@ def test_the_tail_of_a_narrow_cauchy_prior_is_covered():
     agrees(result, means_log_ml(stats.cauchy(0, 0.02), stats.halfnorm()))
 
 
-def test_a_second_mode_of_a_variance_is_left_to_chains():
-    model = bf.Model(functools.partial(means, dist.Normal(0, 1), dist.HalfCauchy(0.001)))
-    result = bf.marginal_likelihood(model, seed=1, precision=0.1)
-    assert METHOD not in result.method
-    agrees(result, means_log_ml(stats.norm(), stats.halfcauchy(scale=0.001)), ceiling=0.1)
+@pytest.mark.parametrize("scale", [1e-3, 1e-5, 1e-6])
+def test_both_modes_of_a_variance_are_weighed(scale):
+    model = bf.Model(lambda scale: means(dist.Normal(0, 1), dist.HalfCauchy(scale)), scale)
+    result = bf.marginal_likelihood(model, seed=1)
+    assert result.method == METHOD
+    agrees(result, means_log_ml(stats.norm(), stats.halfcauchy(scale=scale)))
 
 
 @pytest.mark.parametrize(

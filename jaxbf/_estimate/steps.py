@@ -195,6 +195,8 @@ class _Solver:
             self._enter_pools(tasks, pools, is_final=False)
             raise
         except Funnel as funnel:
+            # Non-centring may lead to the same density again, which then stands in for nothing.
+            self.job.stand_ins.discard(funnel.density)
             for task, pool in zip(tasks, pools, strict=True):
                 if pool.part.cells.density is funnel.density:
                     self.sides[task.side].change_form(funnel.sites)

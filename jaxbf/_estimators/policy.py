@@ -363,10 +363,12 @@ MAX_SHIFT, FIRST_SPREADS = 0.7, (0.05, 0.4)
 NUM_MARGINAL_STARTS, SAME_TOP_GAP = 3, 5.0
 """The ends of the search that such climbs start from, if it is in doubt; and the standard
 deviations within which they must bring every coefficient, to be in one mode."""
-SCALE_STEPS, SCALE_POINTS, MAX_SCALE_STAGES = (0.5, -1.5), 4, 8
+SCALE_STEPS, SCALE_POINTS, MAX_SCALE_STAGES = (0.5, -1.5), 4, 6
 """The log of each scale is then scanned up and down, in stages of so many steps."""
-SCALE_DEPTHS, SCALE_VALLEY = (100, 10), 2.0
+SCALE_DEPTHS, SCALE_VALLEY = (100, 25), 2.0
 """The fall in log density at which each scan ends, and the dip that shows a second mode."""
+LEAST_PATCH = 0.005
+"""The share of the draws for a place with any mass to speak of."""
 COEFFICIENT_DISTANCES, HEAVY_TAIL = 2.5 * 1.3 ** np.arange(24), 3
 """Coefficients are probed at these standard deviations, for so many times a normal density."""
 DRAWS_AT_ONCE, MIN_DRAW_ESS, MIN_DRAW_EFFICIENCY = 256, 150, 0.01

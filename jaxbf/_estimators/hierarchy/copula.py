@@ -52,6 +52,14 @@ class Copula(NamedTuple):
         start, slope = (np.take_along_axis(x, piece, axis=0) for x in (heights, slopes))
         return self.centre + unit * (start + slope * (scores - _KNOTS[piece])), unit * slope
 
+    def scores(self, points: np.ndarray) -> np.ndarray:
+        """The normal scores of (n, dim) points."""
+        knots = np.concatenate([[-1e4], _KNOTS, [1e4]])
+        values = self._transform(np.outer(knots, np.ones(len(self.centre))))[0]
+        return np.array(
+            [np.interp(x, at, knots) for x, at in zip(points.T, values.T, strict=True)]
+        ).T
+
     def place(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points that (n, dim) standard normal noise stands for, and their log density."""
         points, slopes = self._transform(noise @ self.root.T)

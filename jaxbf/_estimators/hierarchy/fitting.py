@@ -7,7 +7,12 @@ from scipy.spatial.distance import cdist
 
 from jaxbf._estimators import policy
 from jaxbf._estimators.hierarchy.copula import Copula, balanced_noise
-from jaxbf._estimators.hierarchy.probes import cover_coefficients, has_second_top, measure_misfit
+from jaxbf._estimators.hierarchy.probes import (
+    cover_coefficients,
+    cover_others,
+    higher_top,
+    measure_misfit,
+)
 from jaxbf._estimators.hierarchy.proposal import Conditional, Proposal, Target
 from jaxbf._estimators.hierarchy.quadratic import fit_conditional, refitted
 from jaxbf._estimators.hierarchy.structure import Structure
@@ -19,7 +24,7 @@ from jaxbf._model import Cells
 def fit_proposal(
     target: Target, typical: np.ndarray, seed: int, drafts: list[Proposal]
 ) -> Proposal | None:
-    """A proposal, unless the posterior has a second mode or is too far from any that is fitted.
+    """A proposal, unless the posterior is too far from any that can be fitted.
 
     Parameters
     ----------
@@ -34,17 +39,20 @@ def fit_proposal(
         with contextlib.suppress(np.linalg.LinAlgError):
             if drafts:
                 proposal, size = _finish(_adapted(drafts[0], target, seed), seed)
-        rng = np.random.default_rng([seed, 1])
         if not size < policy.SETTLED_STEP:
-            if (draft := _draft(target, typical, rng)) is None:
+            if (draft := _draft(target, typical, np.random.default_rng([seed, 1]))) is None:
                 return None
             drafts.append(draft)
             proposal, _ = _finish(draft, seed)
         assert proposal is not None
-        conditional, misfit = proposal.conditional, measure_misfit(proposal.conditional, rng)
-        limit = policy.max_misfit(target.structure.factors[0].shape[1])
-        if misfit < limit and not has_second_top(conditional, rng):
-            return proposal._replace(cover=cover_coefficients(conditional), misfit=misfit)
+        (copula, conditional), rng = proposal[:2], np.random.default_rng([seed, 5])
+        misfit = measure_misfit(conditional, rng)
+        if misfit < policy.max_misfit(target.structure.factors[0].shape[1]):
+            covers = (
+                cover_others(copula, conditional, typical, rng),
+                cover_coefficients(conditional),
+            )
+            return Proposal(copula, conditional, covers, misfit)
     return None
 
 
@@ -72,7 +80,7 @@ def have_one_top(job: Job, cell: Cells, structure: Structure, climbs: Climbs) ->
             draws = conditional.typical_draws(rng, conditional.reference) + target.origin
             tops.append(draws[:, ~structure.is_grouped])
         gaps, spread = np.ptp(np.mean(tops, axis=1), axis=0), np.std(tops, axis=1).min(axis=0)
-        return all(gaps < policy.SAME_TOP_GAP * spread) and not has_second_top(conditional, rng)
+        return all(gaps < policy.SAME_TOP_GAP * spread)
     return False
 
 
@@ -97,6 +105,11 @@ def _first_spread(structure: Structure) -> np.ndarray:
 def _draft(target: Target, typical: np.ndarray, rng: np.random.Generator) -> Proposal | None:
     # The top of the joint density says little about variances: they run off to either end.
     conditional, dim = _locate(target, typical, rng), len(target.structure.others)
+    # A quadratic that is fitted to larger effects serves for smaller ones, and not the reverse.
+    if (top := higher_top(conditional, rng)) is not None:
+        typical = typical.copy()
+        typical[target.structure.others] = top
+        conditional = _locate(target, typical, rng)
     centre, spread = conditional.reference, _first_spread(target.structure)
     copula = Copula(centre, spread, np.zeros((2, dim)), np.eye(dim))
     for _ in range(policy.MAX_FITTING_ROUNDS):

@@ -1,42 +1,95 @@
 """Look along lines for mass that no draw of the proposal would reach."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from jaxbf import core
 from jaxbf._estimators import policy
+from jaxbf._estimators.hierarchy.copula import Copula
 from jaxbf._estimators.hierarchy.proposal import Conditional
 
 
 def measure_misfit(conditional: Conditional, rng: np.random.Generator) -> float:
-    """The variance of a mirrored pair's log weight at the reference, which is 0 for normal data."""
+    """The variance that a mirrored pair of group effects gives a log weight: 0 for normal data."""
     centre = conditional.reference[None]
-    effects, log_density = conditional.draw(centre, *conditional.noise(rng, 1, policy.MISFIT_PAIRS))
+    noise, coins = conditional.noise(rng, 1, policy.MISFIT_PAIRS)
+    effects, log_density = conditional.draw(
+        centre, noise * conditional.target.structure.is_grouped, coins
+    )
     log_weights = conditional.target.gradients(centre, effects[0])[0] - log_density[0]
     return float(np.var(np.logaddexp(*log_weights.reshape(2, -1))))
 
 
-def has_second_top(conditional: Conditional, rng: np.random.Generator) -> bool:
-    """Whether the marginal posterior rises again along a scale, as under a narrow Cauchy prior."""
-    centre, is_scale = conditional.reference, conditional.target.structure.is_scale
-    steps = np.vstack([size * np.eye(len(centre))[is_scale] for size in policy.SCALE_STEPS])
-    heights = np.repeat(conditional.marginal(rng, centre[None])[0], len(steps))[:, None]
-    is_open = np.ones(len(steps), bool)
-    for stage in range(policy.MAX_SCALE_STAGES):
-        if not is_open.any():
-            break
-        counts = 1 + policy.SCALE_POINTS * stage + np.arange(policy.SCALE_POINTS)
-        points = centre + counts[:, None] * steps[is_open, None]
-        new = np.full((len(steps), len(counts)), -np.inf)
-        new[is_open] = conditional.marginal(rng, np.vstack(points))[0].reshape(points.shape[:2])
-        heights = np.hstack([heights, np.where(np.isfinite(new), new, -np.inf)])
-        depth = np.where(steps.sum(axis=1) > 0, *policy.SCALE_DEPTHS)
-        is_open = heights[:, -1] > heights.max(initial=-np.inf) - depth
-    before = np.maximum.accumulate(heights, axis=1)
-    after = np.maximum.accumulate(heights[:, ::-1], axis=1)[:, ::-1]
-    is_valley = np.minimum(before, after) - heights > policy.SCALE_VALLEY
-    return bool(np.any(is_valley & (after > before - policy.NEGLIGIBLE_LOG_SHARE)))
+def _scan(
+    conditional: Conditional, rng: np.random.Generator, step: float, is_scale: np.ndarray
+) -> tuple[Any, Any]:
+    """(scale, point, other) points along some scales, and the marginal posterior's log there.
+
+    The first point is the reference, where that is 0. A scan ends once it has fallen far.
+    """
+    centre = conditional.reference
+    lines = step * np.eye(len(centre))[is_scale, None]
+    points = centre + np.arange(1 + policy.MAX_SCALE_STAGES * policy.SCALE_POINTS)[:, None] * lines
+    heights, origin = np.full(points.shape[:2], -np.inf), conditional.marginal(rng, centre[None])[0]
+    heights[:, 0], depth = 0, policy.SCALE_DEPTHS[step < 0]
+    for start in range(1, points.shape[1], policy.SCALE_POINTS):
+        stage, is_open = slice(start, start + policy.SCALE_POINTS), heights[:, start - 1] > -depth
+        if is_open.any():
+            found = conditional.marginal(rng, np.vstack(points[is_open, stage]))[0] - origin
+            heights[is_open, stage] = np.where(found < np.inf, found, -np.inf).reshape(
+                is_open.sum(), -1
+            )
+    return points, heights
+
+
+def higher_top(conditional: Conditional, rng: np.random.Generator) -> np.ndarray | None:
+    """A second mode with mass at a larger scale, as under a narrow Cauchy prior, if any."""
+    points, heights = _scan(
+        conditional, rng, policy.SCALE_STEPS[0], conditional.target.structure.is_scale
+    )
+    rises = heights - np.minimum.accumulate(heights, axis=1)
+    heights = np.where(rises > policy.SCALE_VALLEY, heights, -np.inf)
+    if heights.max(initial=-np.inf) < -policy.NEGLIGIBLE_LOG_SHARE:
+        return None
+    return points.reshape(heights.size, -1)[heights.argmax()]
+
+
+def cover_others(
+    copula: Copula, conditional: Conditional, typical: np.ndarray, rng: np.random.Generator
+) -> core.Cover:
+    """A mixture for the copula's noise, with parts wherever a scale has mass that it misses.
+
+    ``typical`` is the prior's centre. Only if that lies well below can a lower scale have a mode.
+    """
+    usual, structure = core.defensive_cover(len(copula.centre)), conditional.target.structure
+    is_above = copula.centre > typical[structure.others] - policy.SCALE_STEPS[1]
+    masks = structure.is_scale, structure.is_scale & is_above
+    parts, inverse = [usual], np.linalg.inv(copula.root)
+    for step, mask in zip(policy.SCALE_STEPS, masks, strict=True):
+        for at, points, heights in zip(
+            np.flatnonzero(mask), *_scan(conditional, rng, step, mask), strict=True
+        ):
+            scores, spreads = copula.scores(points)[:, at], usual.scale[:, at]
+            widths, line = np.abs(np.gradient(scores)), inverse[:, at]
+            masses = np.exp(np.minimum(heights, 30)) * abs(step) / copula.spread[at]
+            covered = widths * (
+                np.exp(-((scores[:, None] / spreads) ** 2) / 2) @ (usual.share / spreads)
+            )
+            is_missed = (masses > policy.MAX_WEIGHT * covered) & (abs(scores) > 2)
+            means, scales = np.outer(scores, line), np.hypot(1, np.outer(widths, line))
+            parts.append(_patches(masses, means, scales, is_missed))
+    return core.Cover(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _patches(masses: Any, means: Any, scales: Any, is_missed: Any) -> core.Cover:
+    """Parts for those masses that matter, in units in which a standard normal's top is 1."""
+    shares = masses / math.sqrt(math.tau)
+    is_kept = is_missed & (shares > policy.NEGLIGIBLE_SHARE / 10)
+    return core.Cover(
+        np.maximum(shares[is_kept], policy.LEAST_PATCH), means[is_kept], scales[is_kept]
+    )
 
 
 def cover_coefficients(conditional: Conditional) -> core.Cover | None:
@@ -62,10 +115,8 @@ def cover_coefficients(conditional: Conditional) -> core.Cover | None:
     widths = np.repeat(np.gradient(distances), count)
     log_masses = np.nan_to_num(heights[:, 1:] - heights[0, 0], nan=-np.inf).max(axis=0)
     is_heavy = log_masses > math.log(policy.HEAVY_TAIL) - np.sum(means**2, axis=1) / 2
-    masses = np.exp(np.minimum(log_masses, 30)) * widths / math.sqrt(math.tau)
-    is_heavy &= masses > policy.NEGLIGIBLE_SHARE / 10
+    scales = np.hypot(1, np.tile(lines, (len(distances), 1)) * widths[:, None])
+    own = _patches(np.exp(np.minimum(log_masses, 30)) * widths, means, scales, is_heavy)
     # The draws are mirrored, so each part has its image.
-    shares = np.maximum(masses[is_heavy], policy.NEGLIGIBLE_SHARE * 5)
-    scales = np.hypot(1, np.tile(lines, (len(distances), 1)) * widths[:, None])[is_heavy]
-    parts = (shares, means[is_heavy], scales), (shares, -means[is_heavy], scales)
-    return core.Cover(*map(np.concatenate, zip(core.defensive_cover(count), *parts, strict=True)))
+    parts = core.defensive_cover(count), own, own._replace(mean=-own.mean)
+    return core.Cover(*map(np.concatenate, zip(*parts, strict=True)))

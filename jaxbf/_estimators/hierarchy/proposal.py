@@ -165,15 +165,15 @@ class Proposal(NamedTuple):
 
     Attributes
     ----------
-    cover
-        The mixture that any coefficients' noise is drawn from.
+    covers
+        The mixtures that the noise is drawn from: the copula's, and that of any coefficients.
     misfit
         From `measure_misfit`.
     """
 
     copula: Copula
     conditional: Conditional
-    cover: core.Cover | None = None
+    covers: tuple[Any, ...] = ()
     misfit: float = 0.0
 
     def draw(self, rng: np.random.Generator, *shape: int) -> tuple[np.ndarray, np.ndarray]:
@@ -181,11 +181,11 @@ class Proposal(NamedTuple):
         target, streams, dim = self.conditional.target, rng.spawn(4), len(self.copula.centre)
         noise, coins = self.conditional.noise(streams[0], *shape)
         normal = streams[1].standard_normal((shape[0], dim))
-        own, log_ratio = _widened(core.defensive_cover(dim), normal, streams[2])
+        own, log_ratio = _widened(self.covers[0], normal, streams[2])
         others, log_others = self.copula.place(own)
         log_density, is_own = (log_others + log_ratio)[:, None], ~target.structure.is_grouped
-        if self.cover is not None:
-            noise[..., is_own], log_ratio = _widened(self.cover, noise[..., is_own], streams[3])
+        if is_own.any():
+            noise[..., is_own], log_ratio = _widened(self.covers[1], noise[..., is_own], streams[3])
             log_density = log_density + np.tile(log_ratio, 2)
         effects, log_effects = self.conditional.draw(others, noise, coins)
         return target.join(others[:, None], effects), log_density + log_effects
@@ -193,6 +193,8 @@ class Proposal(NamedTuple):
 
 def _widened(cover: core.Cover, normal: np.ndarray, rng: np.random.Generator) -> tuple[Any, Any]:
     """(..., dim) noise as draws of a mixture, and their `Cover.log_ratio`."""
-    rows = normal.reshape(-1, normal.shape[-1])
-    noise = cover.draw(rows, rng.random(len(rows)))[::2].reshape(normal.shape)
+    # Each part has its own random numbers, so that a further part changes few of the draws.
+    waits = rng.exponential(size=(len(cover.share), *normal.shape[:-1]))
+    part = np.argmin(np.moveaxis(waits, 0, -1) / cover.share, axis=-1)
+    noise = cover.mean[part] + cover.scale[part] * normal
     return noise, cover.log_ratio(noise)
