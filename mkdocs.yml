@@ -30,6 +30,7 @@ nav:
   - tutorial.md
   - Guides:
       - brms.md
+      - mixed.md
       - models.md
       - sensitivity.md
       - choosing.md

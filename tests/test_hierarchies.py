@@ -153,7 +153,7 @@ def test_both_modes_of_a_variance_are_weighed(scale):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        pytest.param(family, method, marks=[pytest.mark.slow] * (family != "poisson" or is_dear))
+        pytest.param(family, method, marks=[pytest.mark.slow] * (family != "bernoulli" or is_dear))
         for family in exact_mixed.FAMILIES
         for method, is_dear in zip(calibration.MIXED, (True, True, False, True), strict=True)
     ],

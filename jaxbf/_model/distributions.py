@@ -1,11 +1,14 @@
 """The distributions and transforms that jaxbf puts into a user's model."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
@@ -207,3 +210,19 @@ def key_from(values: Any) -> Any:
     """A random key from the bits of some parameter values, for drawing what was summed out."""
     bits = jax.lax.bitcast_convert_type(jnp.sum(values), jnp.uint32)
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    """NumPyro's validation, by which alone some densities are zero outside their support.
+
+    From version 0.23 it also refuses a base that is wider than a transform's domain, however little
+    mass lies outside. That is left out, since `domains` measures the mass and names the remedy.
+    """
+    own_fn = dist.TransformedDistribution.validate_args
+    dist.TransformedDistribution.validate_args = dist.Distribution.validate_args
+    try:
+        with numpyro.validation_enabled(True):
+            yield
+    finally:
+        dist.TransformedDistribution.validate_args = own_fn

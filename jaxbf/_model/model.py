@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from numpyro.primitives import Messenger
 
 from jaxbf._errors import ModelError, suggest
@@ -17,6 +16,7 @@ from jaxbf._model import inputs as inputs_module
 from jaxbf._model.arguments import call_by_name, name_arguments
 from jaxbf._model.carries import narrow_kind, wide_loops
 from jaxbf._model.density import Call, find_sites
+from jaxbf._model.distributions import validating
 from jaxbf._model.handling import Run
 from jaxbf._model.hypotheses import (
     read_interval,
@@ -387,8 +387,7 @@ class Model:
                     not self.is_always_defined,
                 )
 
-            # Some densities are zero outside their support by validation alone.
-            with numpyro.validation_enabled(True):
+            with validating():
                 args = [values[position] for position in traced]
                 try:
                     result = trace_fn(call, args)

@@ -166,7 +166,7 @@ def _draw_others(
     means = np.einsum("nlka,nlk->nla", loadings, np.einsum("nlka,nal->nlk", loadings, first))
     left = pull[:, terms * levels :] - means.reshape(count, -1) @ fit.cross.reshape(-1, width)
     left = apply([own.mT for own in maps[1:]], left[..., None])
-    kind = np.float32 if fit.kept > _SINGLE_PRECISION_KEPT else np.float64
+    kind: Any = np.float32 if fit.kept > _SINGLE_PRECISION_KEPT else np.float64
     cross, rest, loadings = (np.asarray(x, kind) for x in (fit.cross, fit.rest, loadings))
     transposed = [np.asarray(own.mT, kind) for own in maps[1:]]
     draws, diagonals = np.empty(noise.mT.shape), np.empty((count, width))

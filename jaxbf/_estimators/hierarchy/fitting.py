@@ -72,11 +72,7 @@ def have_one_top(job: Job, cell: Cells, structure: Structure, climbs: Climbs) ->
     with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
         for start in starts[np.unique(chosen)]:
             target = Target(job, cell, structure, start)
-            # Only a variance that has run off to 0 is put back, since it would not return.
-            variances = climbs.centre.copy()
-            scales = structure.others[structure.is_scale]
-            variances[scales] = np.maximum(start, climbs.centre - 1)[scales]
-            conditional = _locate(target, variances, rng)
+            conditional = _locate(target, _from_above(target, climbs.centre), rng)
             draws = conditional.typical_draws(rng, conditional.reference) + target.origin
             tops.append(draws[:, ~structure.is_grouped])
         gaps, spread = np.ptp(np.mean(tops, axis=1), axis=0), np.std(tops, axis=1).min(axis=0)
@@ -84,10 +80,20 @@ def have_one_top(job: Job, cell: Cells, structure: Structure, climbs: Climbs) ->
     return False
 
 
-def _locate(target: Target, variances: np.ndarray, rng: np.random.Generator) -> Conditional:
-    """The quadratic near the marginal posterior's mode, from a position's variance parameters."""
+def _from_above(target: Target, typical: np.ndarray) -> np.ndarray:
+    """The other parameters from which to climb. A variance that is too small would not be felt.
+
+    The top of the joint density says little else of variances, which run off to either end there.
+    """
+    structure = target.structure
+    start, typical = target.start[structure.others], typical[structure.others]
+    variances = np.where(structure.is_scale, np.maximum(start, typical), typical)
+    return np.where(structure.is_direct, start, variances)
+
+
+def _locate(target: Target, centre: np.ndarray, rng: np.random.Generator) -> Conditional:
+    """The quadratic near the marginal posterior's mode, from these other parameters."""
     structure, start = target.structure, target.start
-    centre = np.where(structure.is_direct, start[structure.others], variances[structure.others])
     spread = np.where(structure.is_grouped, 0.1, np.abs(start[structure.effects]) / 100 + 1e-5)
     conditional = _at_mode(target, centre, spread)
     for _ in range(policy.MAX_MARGINAL_CLIMBS):
@@ -103,13 +109,13 @@ def _first_spread(structure: Structure) -> np.ndarray:
 
 
 def _draft(target: Target, typical: np.ndarray, rng: np.random.Generator) -> Proposal | None:
-    # The top of the joint density says little about variances: they run off to either end.
-    conditional, dim = _locate(target, typical, rng), len(target.structure.others)
+    conditional, dim = (
+        _locate(target, _from_above(target, typical), rng),
+        len(target.structure.others),
+    )
     # A quadratic that is fitted to larger effects serves for smaller ones, and not the reverse.
     if (top := higher_top(conditional, rng)) is not None:
-        typical = typical.copy()
-        typical[target.structure.others] = top
-        conditional = _locate(target, typical, rng)
+        conditional = _locate(target, top, rng)
     centre, spread = conditional.reference, _first_spread(target.structure)
     copula = Copula(centre, spread, np.zeros((2, dim)), np.eye(dim))
     for _ in range(policy.MAX_FITTING_ROUNDS):

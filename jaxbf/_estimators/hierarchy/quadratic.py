@@ -12,6 +12,8 @@ from jaxbf._estimators.hierarchy.proposal import Conditional, Target
 _NEAR, _FAR = 1e-6, 0.5
 # As a share of a level's largest curvature. It keeps that invertible where the data say nothing.
 _RIDGE = 1e-8
+# Beside the prior's curvature, what rounding can put into a difference of gradients.
+_NOISE = 1e-8
 # For the squared error of the quadratic's gradient at 0, in standard deviations.
 _EXACT_GAP = 1e-4
 
@@ -52,7 +54,7 @@ def fit_conditional(
     links, growth = _links(target, reference, bases, steps[0])
     pull = np.vstack([gradient + product, links - np.outer(growth, gradient)])
     at_zero = target.slopes(reference, np.zeros(size))
-    gap = (at_zero - pull[0])[:first] * spread[:first]
+    gap = (at_zero - pull[0] + _NOISE * mean)[:first] * spread[:first]
     is_exact = bool(np.sum(gap**2) < _EXACT_GAP and mean.any())
     skew = None
     if len(draws) > 1 and not is_exact:
@@ -69,6 +71,7 @@ def _made_positive(
 
     Also returns `Quadratic.kept`.
     """
+    own = own + _NOISE * np.eye(len(own))[..., None]
     scale = np.sqrt(np.abs(np.einsum("aal->al", own)).mean(axis=1) + 1e-30)[:, None]
     values, vectors = np.linalg.eigh((own.T + own.T.mT) / 2 / scale / scale.T)
     values = np.abs(values) + _RIDGE * (np.abs(values).max(axis=1, keepdims=True) + _RIDGE)
