@@ -7,7 +7,7 @@ parameters, so that any other value only multiplies each level's effects by a sm
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
