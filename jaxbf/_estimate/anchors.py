@@ -241,11 +241,18 @@ class Anchors:
         )
 
     def log_weights(self, row: int) -> np.ndarray | None:
-        """A cell's (draw, n) log weights, if its estimator has them to give."""
+        """A cell's `Estimator.log_weights`."""
+        return self._ask(row, "log_weights")
+
+    def modes(self, row: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """A cell's `Estimator.modes`."""
+        return self._ask(row, "modes")
+
+    def _ask(self, row: int, name: str) -> Any:
         if row in self.splits or row in self._reasons or not self.num_draws[row]:
             return None
         batch, at = self._find(row)
-        return self.estimators[batch.estimator].log_weights(batch.state, at)
+        return getattr(self.estimators[batch.estimator], name)(batch.state, at)
 
     def diagnostics(self, row: int) -> dict[str, Any]:
         """All that a cell's estimator reports, but for its estimate."""

@@ -67,6 +67,8 @@ def _metropolis(job: Job, findings: Any, num_samples: int) -> np.ndarray:
 
 def list_modes(job: Job, cell: Cells, anchors: Anchors, row: int) -> dict[str, Any]:
     """The diagnostic ``modes`` of an anchor, if it has several."""
+    if (own := anchors.modes(row)) is not None:
+        return describe_modes(job, cell, *own)
     if (findings := anchors.findings.get(row)) is None:
         return {}
     log_share, survey = findings.log_share.copy(), findings.survey

@@ -14,8 +14,6 @@ from jaxbf._estimate.splitting import Split
 from jaxbf._estimators import mixture, policy
 from jaxbf._estimators.chains import Chains, place_chains
 from jaxbf._estimators.funnels import non_centre
-from jaxbf._estimators.hierarchy.estimator import structure_of
-from jaxbf._estimators.hierarchy.fitting import have_one_top
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes import starts
 from jaxbf._estimators.modes.doubts import Doubt, find_doubts
@@ -123,11 +121,10 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
         surveys = {at: survey for at, survey in surveys.items() if not is_ordinary(survey)}
         return _dispatch(job, anchors, batch, _fitted(surveys))
     doubts = find_doubts(job, block, batch.chains.climbs)
-    if batch.estimator == "hierarchy" and (structure := structure_of(job, block.cells)):
-        climbs = block.fetch(batch.chains.climbs)
-        for at in np.flatnonzero(doubts):
-            own = jax.tree.map(lambda x, at=at: x[at], climbs)
-            doubts[at] *= not have_one_top(job, block.cells.take([at]), structure, own)
+    if batch.estimator == "hierarchy":
+        # Such ends mostly lie along one ridge, which is gone when the effects are integrated out.
+        climbs = batch.chains.climbs._replace(is_doubtful=block.put(doubts > Doubt.NONE))
+        batch.chains, doubts = batch.chains._replace(climbs=climbs), doubts * (doubts != Doubt.ENDS)
     earlier = [
         own.survey.modes.position[: policy.SHARED_MODES]
         for own in anchors.findings.values()

@@ -51,6 +51,8 @@ class Estimator(NamedTuple):
     log_weights
         ``(state, place)``: a cell's (draw, n) log weights, if its draws stand for the posterior
         only with those.
+    modes
+        ``(state, place)``: a cell's (mode, dim) modes and their log shares, if it has found them.
     """
 
     route: int
@@ -61,3 +63,4 @@ class Estimator(NamedTuple):
     adopt: Callable[..., Step] | None = None
     draw_density: Callable[[Any], Any] = lambda _: None
     log_weights: Callable[[Any, int], Any] = lambda *_: None
+    modes: Callable[[Any, int], Any] = lambda *_: None

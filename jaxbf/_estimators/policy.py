@@ -360,9 +360,15 @@ MARGINAL_CLIMB_STEPS, MAX_MARGINAL_CLIMBS, NEAR_SHIFT = 10, 6, 2.5
 """Variance parameters near their posterior in climbs of so many steps, until one ends this near."""
 MAX_SHIFT, FIRST_SPREADS = 0.7, (0.05, 0.4)
 """Their longest step, and the first spreads: of the likelihood's own parameters, and of those."""
-NUM_MARGINAL_STARTS, SAME_TOP_GAP = 3, 5.0
-"""The ends of the search that such climbs start from, if it is in doubt; and the standard
-deviations within which they must bring every coefficient, to be in one mode."""
+NUM_MARGINAL_STARTS, CONFLICT_DISTANCE = 3, 2.5
+"""The ends of the search that such climbs start from: if it is in doubt, or if without the group
+effects a parameter lies so many of its prior's spreads from that prior's centre."""
+SAME_TOP_GAP, SAME_TOP_SHIFT, NEGLIGIBLE_TOP, MAX_TOPS = 5.0, 2.5, 25.0, 2
+"""Two climbs are in one mode if each coefficient is within so many standard deviations, and each
+log scale within so much. A mode so much lower is left out, and more modes are left to chains."""
+MAX_TOP_SCATTER, MAX_OCCAM = 3.0, 12.0
+"""Such a climb has gone astray if its log weights have a wider interquartile range, or lie further
+below the joint density at its start than integrating out each parameter can explain."""
 SCALE_STEPS, SCALE_POINTS, MAX_SCALE_STAGES = (0.5, -1.5), 4, 6
 """The log of each scale is then scanned up and down, in stages of so many steps."""
 SCALE_DEPTHS, SCALE_VALLEY = (100, 25), 2.0

@@ -6,15 +6,17 @@ Cells whose ratio is wanted use the same random numbers, so that most of their e
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxbf._engine import POINTS, SEGMENT, Block
 from jaxbf._estimators import policy
-from jaxbf._estimators.chains import Chains
+from jaxbf._estimators.chains import Chains, place_chains
 from jaxbf._estimators.contract import LINEARISED, Estimator, Step
-from jaxbf._estimators.hierarchy.fitting import fit_proposal
-from jaxbf._estimators.hierarchy.proposal import Proposal, Target
+from jaxbf._estimators.hierarchy.fitting import fit_proposals
+from jaxbf._estimators.hierarchy.proposal import Proposal
 from jaxbf._estimators.hierarchy.structure import Structure, find_structure
+from jaxbf._estimators.hierarchy.tops import Top, choose_starts, find_tops, starts_at
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.monitor import Monitor, clamping, empty_monitor
 from jaxbf._model import Cells
@@ -27,11 +29,33 @@ _COMMON_STREAM = 2**34
 
 @dataclass(eq=False)
 class _Sampler:
-    """A proposal and how to draw from it. It is no pytree, and so stays whole in a block."""
+    """A cell's proposals and how to draw. It is no pytree, and so stays whole in a block."""
 
-    proposal: Proposal | None
+    proposals: list[Proposal]
     seed: int
     num_pairs: int = policy.POOLED_PAIRS
+
+    @property
+    def misfit(self) -> float:
+        return max((own.misfit for own in self.proposals), default=0.0)
+
+    def draw(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """(draw, n, dim) positions, an equal share from each proposal, and their log densities.
+
+        Each proposal answers for the points that are nearer its mode than any other.
+        """
+        count, parts = len(self.proposals), []
+        for at, proposal in enumerate(self.proposals):
+            rng = np.random.default_rng([self.seed, 4, number, at])
+            points, log_density = proposal.draw(
+                rng, policy.DRAWS_AT_ONCE, -(-self.num_pairs // count)
+            )
+            if count > 1:
+                nearest = np.argmin([own.distance(points) for own in self.proposals], axis=0)
+                log_density = np.where(nearest == at, log_density - np.log(count), np.inf)
+            parts.append((points, log_density))
+        points, log_density = map(np.hstack, zip(*parts, strict=True))
+        return points, log_density
 
 
 class State(NamedTuple):
@@ -57,25 +81,48 @@ def _prepare(job: Job, block: Block) -> None:
 
 
 def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
-    structure, climbs = structure_of(job, block.cells), block.fetch(chains.climbs)
-    assert structure is not None
-    seeds, samplers = block.keys().view(np.uint64)[:, 0], []
+    seeds = block.keys().view(np.uint64)[:, 0]
     if job.shares_noise:
         seeds[:] = job.stream(_COMMON_STREAM).integers(2**63)
-    for at in np.flatnonzero(block.active):
-        start = climbs.ends.position[at, np.argmax(climbs.ends.log_density[at])]
-        target = Target(job, block.cells.take([at]), structure, start)
-        drafts = job.drafts.setdefault(block.cells.density, []) if job.shares_noise else []
-        proposal = fit_proposal(target, climbs.centre[at], int(seeds[at]), drafts)
-        samplers.append(_Sampler(proposal, int(seeds[at])))
-    misfits = np.array([own.proposal.misfit if own.proposal else 0 for own in samplers])
-    for sampler, misfit in zip(samplers, misfits, strict=True) if not job.is_pooling else ():
-        worst = misfits.max() if job.shares_noise else misfit
-        sampler.num_pairs = policy.num_pairs(worst, block.cells.density.dim)
+    found = [
+        _fit(
+            job,
+            block.cells.take([at]),
+            jax.tree.map(lambda x, at=at: x[at], chains),
+            int(seeds[at]),
+        )
+        for at in np.flatnonzero(block.active)
+    ]
+    samplers = [sampler for _, sampler in found]
+    for sampler in () if job.is_pooling else samplers:
+        misfit = max(own.misfit for own in (samplers if job.shares_noise else [sampler]))
+        sampler.num_pairs = policy.num_pairs(misfit, block.cells.density.dim)
     unsuited = block.active.copy()
-    unsuited[block.active] = [sampler.proposal is None for sampler in samplers]
+    unsuited[block.active] = [not sampler.proposals for sampler in samplers]
     blank = block.put_arrays((np.zeros((0, 0)), empty_monitor(block.cells.density, None)))
-    return Step(State(chains, block.put_each(samplers), *blank), unsuited=unsuited)
+    return Step(State(*block.put_each(found), *blank), unsuited=unsuited)
+
+
+# Trouble comes back as NaN, as it does from a compiled program.
+@np.errstate(all="ignore")
+def _fit(job: Job, cell: Cells, chains: Any, seed: int) -> tuple[Chains, _Sampler]:
+    """One cell's chains, which are moved to any modes that the search missed, and its sampler."""
+    structure, climbs, rng = (
+        structure_of(job, cell),
+        chains.climbs,
+        np.random.default_rng([seed, 6]),
+    )
+    assert structure is not None
+    targets, tops, is_sure = choose_starts(job, cell, structure, climbs), list[Top](), True
+    if len(targets) > 1:
+        tops, is_sure = find_tops(targets, climbs.centre, rng)
+    if tops:
+        points = starts_at(tops, job.num_chains, rng)
+        placed = place_chains(points, target_accept_prob=job.sampler.target_accept_prob)
+        chains = placed._replace(climbs=climbs)
+    drafts = job.drafts.setdefault(cell.density, []) if job.shares_noise else []
+    proposals = fit_proposals(targets[0], tops, climbs.centre, seed, drafts) if is_sure else []
+    return chains, _Sampler(proposals, seed)
 
 
 def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
@@ -83,8 +130,7 @@ def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step
     count, density, found = policy.DRAWS_AT_ONCE, block.cells.density, []
     for at in np.flatnonzero(block.active):
         sampler, old = state.sampler[at], state.log_weights[at]
-        rng = np.random.default_rng([sampler.seed, 4, len(old)])
-        points, log_density = sampler.proposal.draw(rng, count, sampler.num_pairs)
+        points, log_density = sampler.draw(len(old))
         heights = job.programs.log_joint(block.cells.take([at]), points.reshape(-1, density.dim))
         new = heights.reshape(log_density.shape) - log_density
         found.append(
@@ -117,7 +163,7 @@ def _summarise(log_weights: np.ndarray, monitor: Monitor, sampler: Any) -> dict[
         "log_ml": total - np.log(log_weights.size),
         "mcse": standard_error(count * shares.var(), float(count), total),
         "num_draws": count,
-        "misfit": sampler.proposal.misfit,
+        "misfit": sampler.misfit,
         "non_finite": np.mean(~(log_weights < np.inf)),
         "weight_ess": 1 / np.sum(shares**2),
         "pareto_k": pareto_k(largest(sums, tail + 1)),
@@ -134,4 +180,14 @@ def _log_weights(state: State, at: int) -> np.ndarray:
     return _clean(state.log_weights[at])
 
 
-ESTIMATOR = Estimator(LINEARISED, _prepare, _init, _extend, _result, log_weights=_log_weights)
+def _modes(state: State, at: int) -> tuple[np.ndarray, np.ndarray]:
+    proposals, log_weights = state.sampler[at].proposals, _log_weights(state, at)
+    sums = np.array(
+        [np.logaddexp.reduce(own.ravel()) for own in np.split(log_weights, len(proposals), 1)]
+    )
+    return np.array([own.place[0] for own in proposals]), sums - log_sum_exp(sums)
+
+
+ESTIMATOR = Estimator(
+    LINEARISED, _prepare, _init, _extend, _result, log_weights=_log_weights, modes=_modes
+)

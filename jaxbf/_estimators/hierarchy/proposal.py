@@ -26,11 +26,16 @@ class Target:
 
     def join(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """Positions, from (..., other) and (..., effect) values that broadcast."""
+        return self.order(others, effects + self.origin)
+
+    def order(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """Any such values, in the order of a position."""
         shape = np.broadcast_shapes(others.shape[:-1], effects.shape[:-1])
-        parts = [np.broadcast_to(x, (*shape, x.shape[-1])) for x in (others, effects + self.origin)]
+        parts = [np.broadcast_to(x, (*shape, x.shape[-1])) for x in (others, effects)]
         return np.concatenate(parts, axis=-1).take(self._order, axis=-1)
 
-    def _run(self, others: np.ndarray, effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def evaluate(self, others: np.ndarray, effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log joint and its whole gradient."""
         block, points = self._block, self.join(others, effects)
         rows = (points.reshape(1, -1, points.shape[-1]),)
         heights, gradients = block.run(self.job.programs.gradients(block), rows)
@@ -38,12 +43,12 @@ class Target:
 
     def slopes(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """The gradient of the log joint in the effects, without the groups' normal prior."""
-        gradients = self._run(others, effects)[1]
+        gradients = self.evaluate(others, effects)[1]
         return gradients.take(self._effects, axis=-1) + effects * self._is_grouped
 
     def gradients(self, others: np.ndarray, effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log joint, and its gradient in the other parameters."""
-        heights, gradients = self._run(others, effects)
+        heights, gradients = self.evaluate(others, effects)
         return heights, gradients.take(self.structure.others, axis=-1)
 
 
@@ -154,10 +159,17 @@ class Conditional(NamedTuple):
         heights, gradients = self.target.gradients(others[:, None], effects)
         return np.mean(heights - log_density, axis=1), gradients.mean(axis=1)
 
-    def typical_draws(self, rng: np.random.Generator, others: np.ndarray) -> np.ndarray:
-        """(n, effect) draws at one value of the other parameters, pair after pair."""
-        draws = self.draw(others[None], self.noise(rng, 1, policy.MEAN_GRADIENT_PAIRS)[0])[0]
-        return np.stack(np.split(draws[0], 2), axis=1).reshape(draws[0].shape)
+    def typical_draws(self, rng: np.random.Generator, others: np.ndarray) -> tuple[Any, Any]:
+        """(n, effect) draws at these other parameters, pair after pair, and the effects' spread.
+
+        The coefficients stay at their mean, where a heavy-tailed prior still curves the right way.
+        """
+        noise = self.noise(rng, 1, policy.MEAN_GRADIENT_PAIRS)[0]
+        draws = self.draw(
+            others[None], np.hstack([noise * self.target.structure.is_grouped, noise])
+        )
+        still, moving = draws[0][0].reshape(2, 2, len(noise[0]), -1).swapaxes(0, 1)
+        return np.vstack(still.swapaxes(0, 1)), moving.std(axis=(0, 1))
 
 
 class Proposal(NamedTuple):
@@ -169,12 +181,23 @@ class Proposal(NamedTuple):
         The mixtures that the noise is drawn from: the copula's, and that of any coefficients.
     misfit
         From `measure_misfit`.
+    place
+        The (dim,) mode and the spreads around it, which are infinite for the group effects.
     """
 
     copula: Copula
     conditional: Conditional
     covers: tuple[Any, ...] = ()
     misfit: float = 0.0
+    place: Any = None
+
+    def distance(self, points: np.ndarray) -> np.ndarray:
+        """The negative log density at (..., dim) points of a Student-t around the mode."""
+        centre, units = self.place
+        return (
+            np.sum(2.5 * np.log1p(((points - centre) / units) ** 2 / 4), axis=-1)
+            + np.log(units[units < np.inf]).sum()
+        )
 
     def draw(self, rng: np.random.Generator, *shape: int) -> tuple[np.ndarray, np.ndarray]:
         """For a shape (n, pair): (n, 2 * pair, dim) positions, and their log densities."""

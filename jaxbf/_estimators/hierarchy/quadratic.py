@@ -22,10 +22,8 @@ def refitted(
     old: Conditional, rng: np.random.Generator, centre: np.ndarray, count: int
 ) -> Conditional:
     """At a new reference, with the curvature of so many mirrored pairs of the old draws there."""
-    draws = old.typical_draws(rng, centre)
-    return fit_conditional(
-        old.target, centre, draws, 1 if old.is_exact else 2 * count, draws.std(axis=0)
-    )
+    draws, spread = old.typical_draws(rng, centre)
+    return fit_conditional(old.target, centre, draws, 1 if old.is_exact else 2 * count, spread)
 
 
 def fit_conditional(

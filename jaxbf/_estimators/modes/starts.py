@@ -14,11 +14,15 @@ from jaxbf.core._namespace import Array, iterate, namespace, random_numbers
 
 
 class Climbs(NamedTuple):
-    """The ends of one cell's climbs, and the (dim,) centre and spread of its prior."""
+    """The ends of one cell's climbs, and the (dim,) centre and spread of its prior.
+
+    They are ``is_doubtful`` if a valley parts them, and that is left to the estimator.
+    """
 
     ends: core.Summit
     centre: Array
     spread: Array
+    is_doubtful: Any = None
 
 
 def prepare_search(job: Job, block: Block) -> None:
