@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import jaxbf as bf
-from benchmarks import calibration, exact_mixed, mixed
+from benchmarks import calibration, exact_mixed, generated, mixed
 from jaxbf._estimators.hierarchy.estimator import structure_of
 from jaxbf._estimators.job import open_job
 from jaxbf._model import trace_models
@@ -148,6 +148,15 @@ def test_both_modes_of_a_variance_are_weighed(scale):
     result = bf.marginal_likelihood(model, seed=1)
     assert result.method == METHOD
     agrees(result, means_log_ml(stats.norm(), stats.halfcauchy(scale=scale)))
+
+
+@pytest.mark.parametrize(("seed", "num_modes"), [(67, 1), (11, 2), (1000, 1)])
+def test_a_mode_that_only_the_marginal_posterior_has(seed, num_modes):
+    """In the joint density, wide group effects beat a mean that lies far out in its prior."""
+    model, log_ml = generated.problem("hierarchies", seed)
+    result = bf.marginal_likelihood(model, seed=1)
+    agrees(result, log_ml)
+    assert (result.method, sum(result.modes["share"] > 1e-3)) == (METHOD, num_modes)
 
 
 @pytest.mark.parametrize(

@@ -383,9 +383,11 @@ effects are not normal; and the least share that is effective, below which chain
 POOLED_PAIRS = 4
 """The mirrored pairs of effects at each such draw in a pool, whose error is mostly from the draws
 of a coefficient. Further pairs cost little."""
-MAX_FITTING_ROUNDS, SETTLED_STEP, LARGE_STEP = 12, 0.03, 0.3
-"""Rounds of fitting. One more follows a step that is this small, as a divergence for each
-coordinate. The likelihood's quadratic is refitted then, and after a step that is this large."""
+FITTING_RATES, LAST_RATE = (1.0,) * 3 + (0.6,) * 11, 0.7
+"""The share of a Newton step that each round of fitting takes. Whole ones can swing to and fro."""
+SETTLED_STEP, LARGE_STEP = 0.03, 0.3
+"""The last round follows a step that is this small, as a divergence for each coordinate. The
+likelihood's quadratic is refitted then, and after a step that is this large."""
 MEAN_GRADIENT_PAIRS, CURVATURE_PAIRS = 32, 4
 """The mirrored draws over which the quadratic's gradient is averaged, and at last its curvature."""
 MISFIT_PAIRS = 128

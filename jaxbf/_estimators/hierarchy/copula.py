@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbf._estimators import policy
+
 _KNOTS = np.linspace(-9, 9, 361)
 _WIDTH, _MIDDLES = _KNOTS[1] - _KNOTS[0], (_KNOTS[1:] + _KNOTS[:-1]) / 2
 _WEIGHTS = np.exp(-(_KNOTS**2) / 2) / np.exp(-(_KNOTS**2) / 2).sum()
@@ -67,11 +69,12 @@ class Copula(NamedTuple):
         return points, -np.sum(noise**2 + math.log(math.tau), axis=1) / 2 - log_volume
 
     def improved(
-        self, noise: np.ndarray, log_weights: np.ndarray, gradients: np.ndarray, max_shift: float
+        self, noise: np.ndarray, log_weights: np.ndarray, gradients: np.ndarray, rate: float
     ) -> tuple["Copula", float]:
         """After a step from the target's weights and gradients at some noise, and that step's size.
 
-        The size is roughly the divergence between the two proposals, for each coordinate.
+        The step is the share ``rate`` of Newton's, whose size is roughly the divergence between the
+        two proposals, for each coordinate.
         """
         scores, dim = noise @ self.root.T, noise.shape[1]
         bends = (self._log_slopes(scores + 1e-4) - self._log_slopes(scores)) / 1e-4
@@ -85,24 +88,21 @@ class Copula(NamedTuple):
         slope, change, rest = _regress(noise, np.where(is_finite[:, None], excess, 0), weights)
         values, vectors = np.linalg.eigh(np.eye(dim) - change)
         values = np.maximum(values, 0.25)
-        covariance = (vectors / values) @ vectors.T
-        step = covariance @ slope
+        step = (vectors / values) @ vectors.T @ slope
         size = (np.sum(np.log(values) ** 2) / 4 + step @ slope / 2) / dim
-        covariance = self.root @ covariance @ self.root.T
+        covariance = self.root @ (vectors / values**rate) @ vectors.T @ self.root.T
         spread = np.sqrt(np.diag(covariance))
         # Skew and tails follow the second and third Hermite polynomials.
         along, inner = weights * (rest @ self.root.T) * spread**2, np.clip(scores, -3, 3)
         terms = np.stack([along * (inner**2 - 1) / 3, along * (inner**3 - 3 * inner) / 8]).sum(
             axis=1
         )
+        shift, terms = rate * self.spread * (self.root @ step), rate * terms
+        shape = self.shape + np.clip(terms, -_MAX_SHAPE / 2, _MAX_SHAPE / 2)
         return Copula(
-            self.centre + np.clip(self.spread * (self.root @ step), -max_shift, max_shift),
+            self.centre + np.clip(shift, -policy.MAX_SHIFT, policy.MAX_SHIFT),
             self.spread * spread,
-            np.clip(
-                self.shape + np.clip(terms, -_MAX_SHAPE / 2, _MAX_SHAPE / 2),
-                -_MAX_SHAPE,
-                _MAX_SHAPE,
-            ),
+            np.clip(shape, -_MAX_SHAPE, _MAX_SHAPE),
             np.linalg.cholesky(covariance / np.outer(spread, spread)),
         ), float(size)
 

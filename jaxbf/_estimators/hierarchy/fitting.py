@@ -73,8 +73,8 @@ def _draft(conditional: Conditional, rng: np.random.Generator) -> Proposal | Non
     dim = len(conditional.reference)
     centre, spread = conditional.reference, first_spread(conditional.target.structure)
     copula = Copula(centre, spread, np.zeros((2, dim)), np.eye(dim))
-    for _ in range(policy.MAX_FITTING_ROUNDS):
-        copula, size = _improve(copula, conditional, rng, policy.fitting_draws(dim))
+    for rate in policy.FITTING_RATES:
+        copula, size = _improve(copula, conditional, rng, policy.fitting_draws(dim), rate)
         if size < policy.SETTLED_STEP:
             return Proposal(copula, conditional)
         if size > policy.LARGE_STEP:
@@ -97,15 +97,17 @@ def _finish(draft: Proposal, seed: int) -> tuple[Proposal, float]:
     conditional = refitted(draft.conditional, rng, copula.centre, policy.CURVATURE_PAIRS).gauged(
         rng
     )
-    copula, size = _improve(copula, conditional, rng, 2 * policy.fitting_draws(len(copula.centre)))
+    copula, size = _improve(
+        copula, conditional, rng, 2 * policy.fitting_draws(len(copula.centre)), policy.LAST_RATE
+    )
     return Proposal(copula, conditional), size
 
 
 def _improve(
-    copula: Copula, conditional: Conditional, rng: np.random.Generator, count: int
+    copula: Copula, conditional: Conditional, rng: np.random.Generator, count: int, rate: float
 ) -> tuple[Copula, float]:
     noise = balanced_noise(rng, count, len(copula.centre))
     points, log_density = copula.place(noise)
     heights, gradients = conditional.marginal(rng, points)
     conditional.target.job.report()
-    return copula.improved(noise, heights - log_density, gradients, policy.MAX_SHIFT)
+    return copula.improved(noise, heights - log_density, gradients, rate)
