@@ -159,6 +159,12 @@ def test_a_mode_that_only_the_marginal_posterior_has(seed, num_modes):
     assert (result.method, sum(result.modes["share"] > 1e-3)) == (METHOD, num_modes)
 
 
+@pytest.mark.slow
+def test_chains_that_take_over_start_from_the_marginal_modes():
+    model, log_ml = generated.problem("hierarchies", 569)
+    agrees(bf.marginal_likelihood(model, seed=569, precision=0.05), log_ml, ceiling=0.05)
+
+
 @pytest.mark.parametrize(
     ("family", "method"),
     [

@@ -230,7 +230,7 @@ def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: A
         surveys.look_again(job, anchors, batch, mask, must_move=True)
         if not (mask := mask & batch.block.active).any():
             return
-    if batch.estimator == "hierarchy" and batch.block.cells.density in job.stand_ins:
+    if batch.estimator == "hierarchy" and batch.block.cells.density in job.stand_ins - job.searched:
         raise Funnel(batch.block.cells.density, ())
     non_centre(batch.block.cells.density)
     batch.chains = batch.state.chains

@@ -46,6 +46,8 @@ class Job:
     """For such cells, the proposals from which a further one may start."""
     structures: dict[Density, Any] = field(default_factory=dict)
     """The group effects of each density in which they have been looked for."""
+    searched: set[Density] = field(default_factory=set)
+    """Those whose chains were moved to modes that the search of another form might miss."""
     stand_ins: set[Density] = field(default_factory=set)
     """The densities that are sampled in place of a model's own, for as long as that goes well."""
 

@@ -120,6 +120,7 @@ def _fit(job: Job, cell: Cells, chains: Any, seed: int) -> tuple[Chains, _Sample
         points = starts_at(tops, job.num_chains, rng)
         placed = place_chains(points, target_accept_prob=job.sampler.target_accept_prob)
         chains = placed._replace(climbs=climbs)
+        job.searched.add(cell.density)
     drafts = job.drafts.setdefault(cell.density, []) if job.shares_noise else []
     proposals = fit_proposals(targets[0], tops, climbs.centre, seed, drafts) if is_sure else []
     return chains, _Sampler(proposals, seed)
