@@ -82,6 +82,7 @@ def test_a_callback_without_a_gradient():
     assert exact.log_ml == pytest.approx(stats.norm.logpdf(Y).sum())
 
 
+@pytest.mark.slow
 def test_chains_through_a_callback_of_one_point_at_a_time():
     def shifted(x):
         # In float32 the shift would swallow the value.

@@ -17,7 +17,12 @@ SCALES = np.geomspace(0.5, 20, 9)
 
 
 @pytest.mark.parametrize(
-    ("chain_method", "share_draws"), [("vectorized", True), ("parallel", True), ("parallel", False)]
+    ("chain_method", "share_draws"),
+    [
+        pytest.param("vectorized", True, marks=pytest.mark.slow),
+        ("parallel", True),
+        ("parallel", False),
+    ],
 )
 def test_both_mappings(chain_method, share_draws):
     curve = bf.sensitivity(

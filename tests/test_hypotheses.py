@@ -165,6 +165,7 @@ def test_a_discrete_site_that_picks_a_prior():
     )
 
 
+@pytest.mark.slow
 def test_a_label_on_every_row():
     y = np.concatenate([Y, Y + 3, Y - 1])
 

@@ -90,6 +90,8 @@ class Pool:
         self.problems = {cell: own for cell, own in self.problems.items() if not self.sampled[cell]}
         self.problems |= {int(cells[at]): own for at, own in anchors.problems(rows).items()}
         if self._share_draws:
+            # The last round's copies of the draws go before the next are made.
+            self._mixture = None
             sound = {
                 c: anchors.kept(self.rows[c]) for c in cells[~anchors.is_flagged[rows]].tolist()
             }
