@@ -54,7 +54,8 @@ def truth(name, width=1.0):
 
 def _run_mixed(family, method, seed):
     """The result, its errors, and the cell to judge coverage by."""
-    is_formula = method == "formula"
+    # The families have like models, in which one seed would give like errors.
+    is_formula, seed = method == "formula", seed + 10**6 * list(exact_mixed.FAMILIES).index(family)
     model = (exact_mixed.as_formula if is_formula else exact_mixed.by_hand)(family)
     if method in ("formula", "by hand"):
         result = bf.marginal_likelihood(model, seed=seed)
@@ -165,7 +166,7 @@ def applies(name, method):
 def show(name, method, runs, seconds=None):
     row = summarise(runs)
     print(
-        f"{name:<17}{method:<18}{row['runs']:>5}{row['bias']:>+9.4f}{row['RMSE']:>8.4f}"
+        f"{name:<18}{method:<18}{row['runs']:>5}{row['bias']:>+9.4f}{row['RMSE']:>8.4f}"
         f"{row['coverage']:>10.1%}{row['flagged']:>9.1%}{row['wrong']:>7.1%}"
         + (f"{seconds / len(runs):>9.2f}" if seconds else ""),
         flush=True,
@@ -186,7 +187,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--csv", help="a file for every run")
     options = parser.parse_args()
-    print(f"{'':<35} runs     bias    RMSE  coverage  flagged  wrong  s a run")
+    print(f"{'':<36} runs     bias    RMSE  coverage  flagged  wrong  s a run")
     runs = pd.DataFrame()
     names = (
         generated.FAMILIES

@@ -151,13 +151,17 @@ def test_both_modes_of_a_variance_are_weighed(scale):
     agrees(result, means_log_ml(stats.norm(), stats.halfcauchy(scale=scale)))
 
 
-@pytest.mark.parametrize(("seed", "num_modes"), [(67, 1), (11, 2), (1000, 1)])
-def test_a_mode_that_only_the_marginal_posterior_has(seed, num_modes):
-    """In the joint density, wide group effects beat a mean that lies far out in its prior."""
+@pytest.mark.parametrize(("seed", "lesser"), [(67, [4.1e-8]), (11, [3.5e-4]), (1000, [])])
+def test_a_mode_that_only_the_marginal_posterior_has(seed, lesser):
+    """In the joint density, wide group effects beat a mean that lies far out in its prior.
+
+    The lesser shares are the mass of means under a fifth of the data's, by quadrature.
+    """
     model, log_ml = generated.problem("hierarchies", seed)
     result = bf.marginal_likelihood(model, seed=1)
     agrees(result, log_ml)
-    assert (result.method, sum(result.modes["share"] > 1e-3)) == (METHOD, num_modes)
+    assert result.method == METHOD
+    assert list(result.modes["share"][1:]) == pytest.approx(lesser, rel=0.2)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints, transforms
 from numpyro.infer import MCMC, NUTS
+from packaging.version import Version
 from scipy import integrate, stats
 
 import jaxbf as bf
@@ -55,6 +56,11 @@ class Bell(dist.Distribution):
 
 def uniforms():
     return dist.MixtureGeneral(HALF, [dist.Uniform(0, 1), dist.Uniform(0, 4)])
+
+
+class Doubling(transforms.AffineTransform):
+    def log_abs_det_jacobian(self, x, y, intermediates=None):
+        return jnp.zeros_like(x)
 
 
 def cutpoints(anchor):
@@ -118,8 +124,8 @@ REFUSED = {
         "'extra' has a point mass",
     ),
     "a wrong Jacobian": (
-        beside(lambda: cutpoints(1.0)),
-        "'extra' does not integrate to 1.*-0.1[89]",
+        beside(lambda: dist.TransformedDistribution(dist.Normal(), Doubling(0.0, 2.0))),
+        "'extra' does not integrate to 1.*0.69",
     ),
     "bounds that cross": (
         beside(lambda: dist.Uniform(0, numpyro.sample("top", dist.Normal(1, 1)))),
@@ -172,6 +178,16 @@ def test_refused(name):
     fn, message = REFUSED[name]
     with pytest.raises(bf.ModelError, match=f"(?s){message}"):
         estimate(fn)
+
+
+def test_cutpoints_with_an_anchor():
+    """NumPyro's Jacobian leaves the anchor out before version 0.23."""
+    model = beside(lambda: cutpoints(1.0))
+    if Version(numpyro.__version__) >= Version("0.23"):
+        agrees(estimate(model), normal_mean_log_ml())
+    else:
+        with pytest.raises(bf.ModelError, match=r"'extra' does not integrate to 1.*-0.1[89]"):
+            estimate(model)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxbf._estimate.anchors import KeptDraws
+from jaxbf.core._diagnostics import standard_error
 from jaxbf.core._reweighting import weight_influence
 
 
@@ -70,6 +71,14 @@ class Denominator(NamedTuple):
         if self.log_weights is None:
             return self
         return self._replace(log_weights=self.log_weights.reshape(-1, size))
+
+    def lone_ratio_variance(self, variance: float, log_weights: np.ndarray | None) -> float:
+        """`ratio_variance` of a cell with its own draws, and perhaps their log weights."""
+        if log_weights is None or self.log_weights is None:
+            return variance + self.variance
+        terms = weight_influence(log_weights)[None]
+        (found,) = self.ratio_variance(np.sum(terms**2, axis=1), terms)
+        return standard_error(found, float(terms.size), np.float64(self.log_ml)) ** 2
 
     def ratio_variance(self, variance: np.ndarray, influence: np.ndarray) -> np.ndarray:
         """Of some cells' log ratios to this, from their variances and their common terms."""

@@ -19,7 +19,6 @@ from jaxbf._estimate.table import COLUMNS, Entry, entry_of
 from jaxbf._estimators import policy
 from jaxbf._estimators.contract import REWEIGHTED
 from jaxbf._model import Cells, Part
-from jaxbf.core._reweighting import weight_influence
 
 
 class Pool:
@@ -85,8 +84,7 @@ class Pool:
         self.variance[cells], below = self.columns["variance"][cells], self._below()
         if below is not None:
             for cell, own in zip(cells, map(anchors.log_weights, rows), strict=True):
-                terms = np.zeros(0) if own is None else weight_influence(own)
-                self.variance[cell] = below.ratio_variance(self.variance[[cell]], terms[None])[0]
+                self.variance[cell] = below.lone_ratio_variance(self.variance[cell], own)
         self.problems = {cell: own for cell, own in self.problems.items() if not self.sampled[cell]}
         self.problems |= {int(cells[at]): own for at, own in anchors.problems(rows).items()}
         if self._share_draws:

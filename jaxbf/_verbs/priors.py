@@ -84,7 +84,8 @@ def _judge_mass(few: Part, mass: Table, names: str, is_undefined: bool) -> None:
         "them valid."
         if is_undefined
         else "Look for a missing constant or Jacobian, a point mass (compare two models instead), "
-        "a mixture that needs support=, or a SimplexToOrderedTransform whose anchor is not 0."
+        "a mixture that needs support=, or, before NumPyro 0.23, a SimplexToOrderedTransform "
+        "whose anchor is not 0."
     )
     for cell, (log_mass, variance) in enumerate(zip(mass.log_ml, mass.variance, strict=True)):
         problems = mass.problems_at(cell)

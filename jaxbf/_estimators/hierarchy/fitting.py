@@ -56,7 +56,7 @@ def _are_at(proposals: list[Proposal], tops: list[Top], rng: np.random.Generator
 
 def _covered(proposals: list[Proposal], typical: np.ndarray, seed: int) -> list[Proposal]:
     """With the mixtures that their probes call for; or none, if one's effects are not normal."""
-    found, rng = [], np.random.default_rng([seed, 5])
+    found, rng = list[Proposal](), np.random.default_rng([seed, 5])
     for copula, conditional, *_ in proposals:
         misfit = measure_misfit(conditional, rng)
         if not misfit < policy.max_misfit(conditional.target.structure.factors[0].shape[1]):
@@ -65,7 +65,9 @@ def _covered(proposals: list[Proposal], typical: np.ndarray, seed: int) -> list[
         target, (draws, spread) = conditional.target, conditional.typical_draws(rng, copula.centre)
         spreads = np.where(target.structure.is_grouped, np.inf, spread)
         place = target.join(copula.centre, draws.mean(axis=0)), target.order(copula.spread, spreads)
-        found.append(Proposal(copula, conditional, covers, misfit, place))
+        # Climbs can stop at two places on one ridge, and their proposals then meet in its middle.
+        if not any(np.all(np.abs(place[0] - own.place[0]) < own.place[1] / 2) for own in found):
+            found.append(Proposal(copula, conditional, covers, misfit, place))
     return found
 
 
