@@ -7,7 +7,7 @@ from jaxbf._errors import ModelError, ReliabilityWarning
 from jaxbf._estimate.fit import Fit, fit
 from jaxbf._model import Model
 from jaxbf._settings import NUTS, Bridge, Thermodynamic
-from jaxbf._sweep import calibrate, design_analysis, load, sensitivity
+from jaxbf._sweep import calibrate, design_analysis, effects, load, sensitivity
 from jaxbf._verbs.savage_dickey import savage_dickey
 from jaxbf._verbs.verbs import bayes_factor, compare, marginal_likelihood
 
@@ -30,6 +30,7 @@ __all__ = [
     "conjugate",
     "core",
     "design_analysis",
+    "effects",
     "fit",
     "formula",
     "load",

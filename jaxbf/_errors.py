@@ -1,7 +1,7 @@
 """The exception and the warning that jaxbf raises."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class ModelError(ValueError):
@@ -17,13 +17,18 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
     A name that is merely similar, as exgaussian is to gaussian, means something else.
     """
-    names, given = list(known), _bare(str(name))
-    meant = [each for each in names if _bare(each) == given] or [
-        each for each in names if _is_slip(given, _bare(each))
-    ]
-    guess = f"Did you mean {meant[0]!r}? " if len(meant) == 1 else ""
+    names = list(known)
+    guess = f"Did you mean {meant[0]!r}? " if len(meant := misspelt(name, names)) == 1 else ""
     listing = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
     return f"{guess}The choices are: {listing}." if names else "There are none."
+
+
+def misspelt(name: object, names: Sequence[str]) -> list[str]:
+    """Those of the names that ``name`` may be a slip for."""
+    given = _bare(str(name))
+    return [each for each in names if _bare(each) == given] or [
+        each for each in names if _is_slip(given, _bare(each))
+    ]
 
 
 def _bare(name: str) -> str:

@@ -28,7 +28,8 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     "starts": (
         lambda count: count > 0,
         "No point was found at which the density and its gradient are finite. Look for a sqrt, "
-        "log or division that can meet 0, also in the unused branch of a where.",
+        "log or division that can meet 0, also in the unused branch of a where, and for a "
+        "condition that cannot hold.",
     ),
     "unsettled": (
         lambda count: count == 0,

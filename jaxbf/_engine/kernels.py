@@ -11,6 +11,7 @@ from jaxbf import core
 from jaxbf._engine.devices import batchable, default_device
 from jaxbf._model import Density
 from jaxbf._model.density import JOINT
+from jaxbf._model.distributions import is_inside
 from jaxbf.core._blackjax import blackjax
 from jaxbf.core._namespace import wrap_key
 
@@ -275,7 +276,7 @@ def weigh(
         def add_group(index: Any, results: Any) -> Any:
             cells = [jax.lax.dynamic_slice_in_dim(args[at], index * group, group) for at in columns]
             log_densities = jax.vmap(at_cell)(*cells)
-            finite = jnp.all(jnp.isfinite(log_densities), axis=1)
+            finite = jnp.all(is_inside(log_densities), axis=1)
             new = core.sum_segments(log_densities - segment[1]), finite, log_densities
             # A group beyond the end of an array lands on its last rows, which are spare.
             return jax.tree.map(

@@ -12,6 +12,7 @@ from jaxbf._estimators import policy
 from jaxbf._estimators.job import Job
 from jaxbf._model import Part
 from jaxbf._model.readout import join
+from jaxbf._model.regions.placing import is_auxiliary
 from jaxbf._model.sites import transform_of
 from jaxbf.results import Posterior
 
@@ -86,6 +87,11 @@ def _common_shape(part: Part, draws: Mapping[str, Any]) -> tuple[int, ...]:
                 "draws."
             )
     for block in part.cells.density.blocks:
+        if block.name not in draws and is_auxiliary(block.name):
+            raise ModelError(
+                f"{part.model.name} is restricted by a condition, so it takes only draws that "
+                "jaxbf.fit made of it. Pass the model itself to the other functions."
+            )
         if block.name not in draws:
             raise ModelError(
                 f"The draws lack the site {block.name!r}. They have: {', '.join(map(repr, draws))}."

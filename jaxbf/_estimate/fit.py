@@ -22,6 +22,7 @@ from jaxbf._estimators.funnels import Funnel, non_centre
 from jaxbf._estimators.job import Job, open_job
 from jaxbf._estimators.modes import doubts, starts
 from jaxbf._model import Cells, Model, Part, trace_models
+from jaxbf._model.regions.placing import is_auxiliary
 from jaxbf._settings import NUTS
 from jaxbf.results import Posterior
 
@@ -111,12 +112,13 @@ class Fit(Posterior):
         return super().summary()
 
     def _summarise(self) -> dict[str, Any]:
+        draws = {name: own for name, own in self.draws.items() if not is_auxiliary(name)}
         names = [
             f"{site}[{','.join(map(str, index))}]" if index else site
-            for site, array in self.draws.items()
+            for site, array in draws.items()
             for index in np.ndindex(array.shape[2:])
         ]
-        columns = [array.reshape(*array.shape[:2], -1) for array in self.draws.values()]
+        columns = [array.reshape(*array.shape[:2], -1) for array in draws.values()]
         values = np.concatenate(columns, axis=-1, dtype=float).transpose(2, 0, 1).copy()
         with open_engine() as engine:
             rhat, bulk, tail = Programs(engine).summarise(self.part.cells, values)

@@ -13,6 +13,7 @@ from jaxbf._estimate.errors import Denominator, lay_out_errors
 from jaxbf._estimators import policy
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells
+from jaxbf._model.distributions import is_inside
 from jaxbf.core._diagnostics import tail_index
 from jaxbf.core._namespace import log_sum_exp
 
@@ -89,7 +90,7 @@ class Mixture:
 
         self._targets = targets.take(self.cells[self._has_chains])
         log_densities = self._log_densities(self._segments, self._is_relative)
-        self.has_walls = not np.isfinite(log_densities[self._has_chains]).all()
+        self.has_walls = not is_inside(log_densities[self._has_chains]).all()
         own = self._combine(core.sum_segments(log_densities - self._mix(log_densities, log_ml)))
         self._log_ml, self._influence, tension = core.reconcile_anchors(
             log_ml, errors.influence, own

@@ -48,21 +48,34 @@ def solve(
     sides: Sequence[Side],
     share_draws: bool = True,
     journal: Journal | None = None,
-    is_ratio: bool = False,
+    against: int | None = None,
+    ratio_share: float = 1.0,
 ) -> None:
     """Fill in the sides' tables. What they already hold is not done again.
 
-    With ``is_ratio``, the precision is wanted of the ratio of two sides, and not of each.
+    Parameters
+    ----------
+    against
+        The side to which the others' ratios are wanted, so that they may share random numbers.
+    ratio_share
+        Of the squared precision, what each ratio from shared numbers may have as its variance.
     """
-    _Solver(job, sides, share_draws, journal or Journal(), is_ratio).run()
+    _Solver(job, sides, share_draws, journal or Journal(), against, ratio_share).run()
 
 
 class _Solver:
     def __init__(
-        self, job: Job, sides: Sequence[Side], share_draws: bool, journal: Journal, is_ratio: bool
+        self,
+        job: Job,
+        sides: Sequence[Side],
+        share_draws: bool,
+        journal: Journal,
+        against: int | None,
+        ratio_share: float,
     ) -> None:
         self.job, self.share_draws, self.journal = job, share_draws, journal
-        self.may_pair = is_ratio and share_draws and len(terms_of(sides)) == 2 == len(sides)
+        may_pair = share_draws and len(terms_of(sides)) == len(sides) > 1
+        self.against, self.ratio_share = against if may_pair else None, ratio_share
         self.sides = terms_of(sides)
         self.steps = plan_pass(job, self.sides, 0, share_draws)
         self.number, self.budget = 0, job.precision**2
@@ -144,7 +157,7 @@ class _Solver:
     def _allowed(self, side: int, worst: dict[int, float], pool: Pool) -> float:
         """A side's share of the variance, and what frugal sides leave of theirs."""
         if self.job.shares_noise:
-            return self.budget if pool.denominator else math.inf
+            return self.budget * self.ratio_share if pool.denominator else math.inf
         return self.shares[side] + sum(
             max(self.shares[at] - worst.get(at, self.sides[at].table.worst), 0)
             for at in self.frugal
@@ -177,13 +190,14 @@ class _Solver:
         self.job.clock.check()
         self.job.shares_noise, self.job.drafts = self._can_pair(tasks), {}
         self.job.is_pooling = any(task.is_pooled for task in tasks)
-        if self.job.shares_noise and all(task.side == 0 for task in tasks):
+        below = self.against if self.job.shares_noise else None
+        if below is not None and all(task.side != below for task in tasks):
             # The denominator is done, but only to what its own step's ratios needed.
-            tasks, margins = [*tasks, Task(1, 0, np.arange(1), False)], [*margins, 1]
+            tasks, margins = [*tasks, Task(below, 0, np.arange(1), False)], [*margins, 1]
         pools = [self._pool(anchors, task) for task in tasks]
         for task, pool in zip(tasks, pools, strict=True):
-            if self.job.shares_noise and task.side == 0:
-                pool.denominator = pools[[own.side for own in tasks].index(1)]
+            if below is not None and task.side != below:
+                pool.denominator = pools[[own.side for own in tasks].index(below)]
         try:
             self._refine(tasks, pools, margins)
         except OutOfTime:
@@ -205,11 +219,14 @@ class _Solver:
         return pools
 
     def _can_pair(self, tasks: list[Task]) -> bool:
-        """Whether the numerator's cells can share their random numbers with a lone denominator."""
-        if not self.may_pair or self.sides[1].table.size > 1 or not self.sides[1].parts:
+        """Whether the numerators' cells can share their random numbers with a lone denominator."""
+        if (below := self.against) is None:
             return False
-        parts = [(0, task.part) for task in tasks if task.side == 0]
-        return bool(parts) and all(self._estimator(*own) == "hierarchy" for own in [*parts, (1, 0)])
+        if self.sides[below].table.size > 1 or not self.sides[below].parts:
+            return False
+        parts = [(task.side, task.part) for task in tasks if task.side != below]
+        estimators = (self._estimator(*own) for own in sorted([*parts, (below, 0)]))
+        return bool(parts) and all(own == "hierarchy" for own in estimators)
 
     def _estimator(self, side: int, part: int) -> str:
         cells, source = self.sides[side].part_to_sample(part).cells, self.sides[side].source

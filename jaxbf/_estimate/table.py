@@ -229,13 +229,12 @@ def join_verdicts(
     verdicts: Iterable[tuple[np.ndarray, list[Problems]]],
 ) -> tuple[np.ndarray, list[Problems]]:
     """Several `Table.verdicts` over the same rows, as one."""
-    columns, kinds = zip(*verdicts, strict=True)
-    shape = tuple(map(len, kinds))
-    present, codes = np.unique(np.ravel_multi_index(columns, shape), return_inverse=True)
-    return codes, [
-        sum((own[at] for own, at in zip(kinds, index, strict=True)), ())
-        for index in zip(*np.unravel_index(present, shape), strict=True)
-    ]
+    codes: Any = 0
+    kinds: list[Problems] = [()]
+    for own, theirs in verdicts:
+        present, codes = np.unique(codes * len(theirs) + own, return_inverse=True)
+        kinds = [kinds[code // len(theirs)] + theirs[code % len(theirs)] for code in present]
+    return codes, kinds
 
 
 def describe(tables: Sequence[Table]) -> dict[str, Any]:

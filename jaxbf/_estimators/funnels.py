@@ -12,6 +12,7 @@ import numpy as np
 from jaxbf._engine import Block
 from jaxbf._estimators import policy
 from jaxbf._model import Density
+from jaxbf._model.regions.placing import site_behind
 from jaxbf.core._namespace import Array, namespace
 from jaxbf.core._transport import fit_map
 
@@ -45,11 +46,13 @@ def join_samples(samples: Sequence[tuple[Array, Array]]) -> list[Array]:
 def watch_for_funnel(block: Block, samples: Sequence[tuple[Array, Array]]) -> None:
     """Raise `Funnel` if, in any cell, the spread of a centred site swings with other parameters."""
     if (density := block.cells.density).centred:
-        sites = tuple(site for site in density.blocks if site.name in density.centred)
+        sites = [own for own in density.blocks if site_behind(own.name) in density.centred]
+        if not sites:
+            return
         spans = tuple((site.start, site.stop) for site in sites)
         swings = block.fetch(block.map(_swings, samples, spans=spans))[block.active].any(axis=0)
         if swings.any():
-            raise Funnel(density, (sites[at].name for at in np.flatnonzero(swings)))
+            raise Funnel(density, (site_behind(sites[at].name) for at in np.flatnonzero(swings)))
 
 
 def _swings(samples: Sequence[tuple[Array, Array]], *, spans: Sequence[tuple[int, int]]) -> Array:

@@ -1,6 +1,7 @@
 """How factors are coded, and which questions depend on an arbitrary choice of columns."""
 
 import contextlib
+import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -32,10 +33,13 @@ _CONTRASTS: dict[str, Callable[[int], np.ndarray]] = {
     "treatment": lambda count: np.eye(count)[:, 1:],
     "sum": lambda count: np.vstack([np.eye(count - 1), -np.ones(count - 1)]),
     "helmert": lambda count: (np.diag(np.arange(count)) - np.tri(count, k=-1).T)[:, 1:],
+    "sdif": lambda count: np.arange(1, count) / count - np.tri(count - 1, count).T,
     "poly": lambda count: orthogonal_polynomials(np.arange(count), count - 1),
     # Only for two levels does bayestestR have one answer, in which the second level is positive.
     "orthonormal": lambda count: helmert(count).T * (-1 if count == 2 else 1),
 }
+_ALIASES = dict.fromkeys(["equalprior", "orthonorm"], "orthonormal") | {"polynomial": "poly"}
+_ALIASES |= dict.fromkeys(["successive", "successivedifferences", "repeated", "sliding"], "sdif")
 
 
 class Coding(NamedTuple):
@@ -51,6 +55,8 @@ class Coding(NamedTuple):
         """What R appends to the factor's name, for each contrast."""
         if self.kind == "treatment":
             return self.levels[1:]
+        if self.kind == "sdif":
+            return [f"{later}-{earlier}" for earlier, later in itertools.pairwise(self.levels)]
         ranks = range(1, len(self.levels))
         if self.kind == "poly":
             return [f".{'LQC'[rank - 1]}" if rank <= 3 else f"^{rank}" for rank in ranks]
@@ -83,7 +89,7 @@ def read_contrasts(given: Any) -> str | np.ndarray:
             f"The contrasts {given!r} are neither a name, such as 'sum', nor a matrix of numbers."
         )
     kind = given.casefold().removeprefix("contr.").replace("-", "").replace("_", "")
-    kind = "orthonormal" if kind in ("equalprior", "orthonorm") else kind
+    kind = _ALIASES.get(kind.replace(" ", ""), kind)
     if kind not in _CONTRASTS:
         raise ModelError(
             f"The contrasts {given!r} are unknown. {suggest(kind, _CONTRASTS)} For others, give "
@@ -134,6 +140,7 @@ class Basis(NamedTuple):
                 for fn in fns
             )
 
+        inputs = {"sigma": 1.0, **inputs}
         holds = is_spherical(inputs)
         # A grid can move any input, so a mean that is zero only for now does not count.
         moved = {

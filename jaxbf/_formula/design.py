@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +16,10 @@ from jaxbf._formula.contrasts import (
     orthogonal_polynomials,
     read_contrasts,
 )
-from jaxbf._formula.expressions import NAME, NUMBER, Expression, normalise, parse_expression
-from jaxbf._formula.hints import RENAMED
+from jaxbf._formula.hints import RENAMED, Functions
 from jaxbf._formula.syntax import MAX_TERMS, Bar, Syntax, Term
 from jaxbf._formula.table import Factor, Table
+from jaxbf._model.expressions import NAME, NUMBER, Expression, normalise, parse_expression
 
 MAX_GROUP_COLUMNS = 20
 _AS_FACTOR = ("C", "factor", "as.factor")
@@ -35,15 +35,32 @@ def _scale(values: Any) -> Any:
     return centred / np.sqrt(np.nansum(centred**2) / (np.sum(~np.isnan(values)) - 1))
 
 
-_FUNCTIONS: dict[str, Callable] = {
-    **{
-        name: getattr(np, name)
-        for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos")
-    },
-    "I": lambda x: x,
-    "scale": _scale,
-    "center": _center,
-}
+_ELEMENTWISE = "log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos"
+_FUNCTIONS = Functions(
+    {name: getattr(np, name) for name in _ELEMENTWISE}, I=lambda x: x, scale=_scale, center=_center
+)
+
+
+class Effect(NamedTuple):
+    """A term other than the intercept.
+
+    Attributes
+    ----------
+    labels
+        The ways to write it, R's first.
+    off_centre
+        For each of its variables whose columns do not average 0, where they are 0.
+    """
+
+    labels: tuple[str, ...]
+    variables: frozenset[str]
+    columns: tuple[str, ...]
+    is_categorical: bool
+    off_centre: dict[str, str]
+
+    @property
+    def coefficients(self) -> tuple[str, ...]:
+        return tuple(f"b_{column}" for column in self.columns)
 
 
 class Design(NamedTuple):
@@ -51,25 +68,27 @@ class Design(NamedTuple):
 
     Attributes
     ----------
-    terms
-        The names of each term's columns, under each way to write that term.
     bases
         The sets of columns that are an arbitrary basis.
     """
 
     columns: dict[str, np.ndarray]
-    terms: dict[str, tuple[str, ...]]
+    effects: tuple[Effect, ...]
     bases: tuple[Basis, ...]
 
 
 class Grouping(NamedTuple):
-    """All that varies by one factor. ``correlated`` lists the columns of each LKJ matrix."""
+    """All that varies by one factor. ``correlated`` lists the columns of each LKJ matrix.
+
+    ``scales`` has the site of each column's standard deviation.
+    """
 
     name: str
     factor: Factor
     columns: dict[str, np.ndarray]
     correlated: tuple[tuple[str, ...], ...]
-    terms: dict[str, tuple[str, ...]]
+    effects: tuple[Effect, ...]
+    scales: tuple[str, ...]
 
     @property
     def matrix(self) -> np.ndarray:
@@ -93,6 +112,16 @@ class _Variable(NamedTuple):
         width = self.values.shape[1]
         return [str(at + 1) for at in range(width)] if width > 1 else [""]
 
+    @property
+    def origin(self) -> str | None:
+        """Where its columns are 0, unless that is about their average."""
+        values = self.values if self.coding is None else self.coding.matrix
+        if np.all(np.abs(values.mean(axis=0)) <= 0.1 * values.std(axis=0)):
+            return None
+        if self.coding is None or values.any(axis=1).all():
+            return f"{self.label} is {'0' if self.coding is None else 'coded as 0'}"
+        return f"{self.label} is {self.coding.levels[values.any(axis=1).argmin()]}"
+
     def column(self, index: int, by_contrasts: bool) -> np.ndarray:
         if self.coding is None:
             return self.values[:, index]
@@ -100,9 +129,16 @@ class _Variable(NamedTuple):
 
 
 class Designer:
-    """Evaluates a formula's variables on the complete rows of a frame."""
+    """Evaluates a formula's variables on the complete rows of a frame.
 
-    def __init__(self, syntax: Syntax, data: Any, contrasts: Mapping[str, str]) -> None:
+    With ``is_jzs``, as BayesFactor does: numbers are centred, every factor enters every term by
+    orthonormal contrasts, and the columns of a group-level term share a standard deviation.
+    """
+
+    def __init__(
+        self, syntax: Syntax, data: Any, contrasts: Mapping[str, str], is_jzs: bool = False
+    ) -> None:
+        self._is_jzs = is_jzs
         terms = [*syntax.terms, *(term for bar in syntax.bars for term in (*bar.terms, bar.group))]
         texts = [syntax.response, *filter(None, [syntax.trials]), *syntax.offsets]
         texts += [text for term in terms for text in term if text != "Intercept"]
@@ -150,7 +186,7 @@ class Designer:
         self._variables |= {t: self._variable(t) for t in texts if t not in self._variables}
         factors = {text for text in texts if self._variables[text].coding}
         plans = [
-            [(self._variables[text], text in contrasted) for text in term]
+            [(self._variables[text], text in contrasted or self._is_jzs) for text in term]
             for term, contrasted in zip(
                 terms, _contrasted(terms, factors, has_intercept), strict=True
             )
@@ -170,7 +206,7 @@ class Designer:
             )
         return Design(
             columns,
-            {label: names for part in parts for label, names in part.terms.items()},
+            tuple(effect for part in parts for effect in part.effects),
             tuple(basis for part in parts for basis in part.bases),
         )
 
@@ -198,7 +234,14 @@ class Designer:
             ":".join(v.coding.column if v.coding else v.label for v, _ in plan),
         )
         bases = (Basis(min(arbitrary.values()), tuple(n)) for n in mixed.values() if arbitrary)
-        return Design(columns, dict.fromkeys(filter(None, spellings), tuple(columns)), tuple(bases))
+        effect = Effect(
+            tuple(dict.fromkeys(spellings)),
+            frozenset(v.label for v, _ in plan),
+            tuple(columns),
+            all(v.coding for v, _ in plan),
+            {v.label: origin for v, how in plan if (how or not v.coding) and (origin := v.origin)},
+        )
+        return Design(columns, (effect,) if plan else (), tuple(bases))
 
     def _variable(self, text: str) -> _Variable:
         if text == "Intercept":
@@ -217,7 +260,8 @@ class Designer:
                 )
             contrasts = read_contrasts(options[0]) if options else None
         elif name is None or self.table.is_numeric(name):
-            return _Variable(label, self._predictor(expression)[self.table.kept, None])
+            values = self._predictor(expression)[self.table.kept, None]
+            return _Variable(label, values - values.mean() if self._is_jzs else values)
         # brms finds a factor's levels before it drops incomplete rows, and those of text after.
         is_factor = function is not None or self.table.is_categorical(name)
         codes, levels = self.table.factor(name, of_all_rows=is_factor)
@@ -226,8 +270,12 @@ class Designer:
                 f"The factor {name!r} has {len(levels)} levels, and a predictor needs from 2 to "
                 f"{MAX_TERMS}. Drop it, or make it a group."
             )
+        if contrasts is not None and self._is_jzs:
+            raise ModelError(
+                f'priors="jzs" chooses the contrasts. Write factor({name}) for {text}.'
+            )
         if contrasts is None:
-            contrasts = self._given.get(name, "treatment")
+            contrasts = self._given.get(name, "orthonormal" if self._is_jzs else "treatment")
         return _Variable(label, codes, code_factor(name, levels, contrasts))
 
     def _polynomials(self, expression: Expression) -> np.ndarray:
@@ -258,7 +306,7 @@ class Designer:
                     f"{MAX_GROUP_COLUMNS}. "
                     f"Each bar has its own intercept, unless it is written (0 + x | {name})."
                 )
-            for basis in (basis for _, part in own for basis in part.bases):
+            for basis in (basis for _, part in own for basis in part.bases if not self._is_jzs):
                 raise basis.refusal(
                     f"slopes by {name!r} with a standard deviation for each of its columns",
                     f"Write (1 | {name}) + (1 | {name}:{basis.column}), which treats the levels "
@@ -267,8 +315,12 @@ class Designer:
             correlated = tuple(
                 tuple(part.columns) for bar, part in own if bar.correlated and len(part.columns) > 1
             )
-            terms = {label: names for _, part in own for label, names in part.terms.items()}
-            result.append(Grouping(name, self._joint_factor(group), columns, correlated, terms))
+            effects = tuple(effect for _, part in own for effect in part.effects)
+            shared = {c: _shared_label(e, name) for e in effects if self._is_jzs for c in e.columns}
+            scales = tuple(f"sd_{name}__{shared.get(column, column)}" for column in columns)
+            correlated = () if self._is_jzs else correlated
+            factor = self._joint_factor(group)
+            result.append(Grouping(name, factor, columns, correlated, effects, scales))
         return result
 
     def _joint_factor(self, group: Term) -> Factor:
@@ -305,6 +357,15 @@ class Designer:
     def describe_codings(self) -> list[tuple[str, str]]:
         """Each factor's contrasts, for printing."""
         return [(text, v.coding.describe()) for text, v in self._variables.items() if v.coding]
+
+
+def _shared_label(effect: Effect, group: str) -> str:
+    if not effect.is_categorical:
+        raise ModelError(
+            f'priors="jzs" has group-level slopes only for factors, and {effect.labels[0]!r} by '
+            f"{group!r} is numeric. Write it with factor(), or give priors of your own."
+        )
+    return effect.labels[0].translate(RENAMED)
 
 
 def _contrasted(terms: Sequence[Term], factors: set[str], has_intercept: bool) -> list[set[str]]:

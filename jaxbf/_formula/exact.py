@@ -40,10 +40,10 @@ def refuse_exact_fit(
     target = (y - fn.offset - fn.fixed @ np.nan_to_num(held)) / size
     dense = fn.fixed[:, np.isnan(held)]
     slopes = {
-        site: (grouping.factor.codes, values)
+        (site, column): (grouping.factor.codes, values)
         for grouping in fn.groupings
-        for column, values in grouping.columns.items()
-        if fixed.get(site := f"sd_{grouping.name}__{column}", 1) != 0
+        for site, (column, values) in zip(grouping.scales, grouping.columns.items(), strict=True)
+        if fixed.get(site, 1) != 0
     }
     order = fn.groupings[0].factor.codes if fn.groupings else np.zeros(len(y))
     first = np.argsort(order, kind="stable")[:_FIRST_ROWS]
@@ -55,6 +55,8 @@ def refuse_exact_fit(
         low = restricted.get(name, (None,))[0]
         if name in fixed or isinstance(low, str):
             return np.full(len(scales), -np.inf)
+        if fn.priors[name].uses_sigma:
+            return np.zeros(len(scales))
         prior = fn.priors[name].make(inputs)
         inside = np.asarray(prior.support(scales)) & (scales > (low or 0))
         return np.where(inside, prior.log_prob(scales), -np.inf) + np.log(scales)
@@ -69,14 +71,14 @@ def refuse_exact_fit(
         if design.shape[1] >= len(y) and _spans(design, noise):
             continue
         spare, scales = max(len(y) - design.shape[1], 1), size * np.geomspace(_ROUNDING, 1, 53)
-        vanishing = ["sigma", *(site for site in slopes if site not in kept)]
+        vanishing = {"sigma", *(key[0] for key in slopes if key not in kept)}
         with numpyro.validation_enabled(False):
             height = sum(log_prior(name, scales) for name in vanishing) - spare * np.log(scales)
         if np.isfinite(height[0]) and height[0] > height.max() - _NEGLIGIBLE:
             raise ModelError(_explain(fn, with_groups=bool(kept)))
 
 
-def _design(dense: np.ndarray, slopes: Mapping[str, tuple], rows: np.ndarray) -> sparse.csr_array:
+def _design(dense: np.ndarray, slopes: Mapping[Any, tuple], rows: np.ndarray) -> sparse.csr_array:
     """The fixed and group-level columns in some rows, scaled so that LSMR converges quickly."""
     norms = np.linalg.norm(dense[rows], axis=0)
     scaled = dense[rows][:, norms > 0] / norms[norms > 0]

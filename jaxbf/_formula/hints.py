@@ -1,7 +1,7 @@
 """What a name that the model lacks may mean: a part of brms that jaxbf lacks, or parameters."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxbf._errors import ModelError
@@ -58,6 +58,14 @@ def refuse_unsupported(function: str) -> None:
             raise ModelError(f"{kind} {function}() is not supported. {remedy}")
 
 
+class Functions(dict[str, Callable]):
+    """The functions that a text may call. Looking up another of brms's or R's says what to do."""
+
+    def __missing__(self, name: str) -> Callable:
+        refuse_unsupported(name)
+        raise KeyError(name)
+
+
 def spell_call(verb: str, sites: Mapping[str, Any]) -> str:
     """A call of ``fix`` or ``restrict`` that can be pasted."""
     values = {n: repr(v) if isinstance(v, tuple | list) else brief(v) for n, v in sites.items()}
@@ -70,6 +78,12 @@ class Aliases(NamedTuple):
     """Names that people try, such as a term's or a group's, and the parameters that they cover."""
 
     parameters: Mapping[str, Sequence[str]]
+    terms: Mapping[str, Sequence[str]]
+
+    def of_term(self, name: str) -> Sequence[str]:
+        """The parameters of a term whose columns have names of their own, as a factor's do."""
+        found = (own for term, own in self.terms.items() if _parts(term) == _parts(name))
+        return next((own for own in found if [*map(_parts, own)] != [_parts(name)]), ())
 
     def look_up(self, name: str) -> Sequence[str]:
         """The parameters that a name means, whatever its case and the order of its parts."""

@@ -66,14 +66,23 @@ class MixedModel:
     levels: Levels | None = None
 
     def __call__(self, /, **inputs: Any) -> None:
+        known, drawn = dict(inputs), dict[str, Any]()
+
         def sample(name: str) -> Any:
-            return numpyro.sample(name, self.priors[name].make(inputs))
+            if name not in drawn:
+                prior = self.priors[name]
+                if prior.uses_sigma:
+                    known.update(drawn, sigma=sample("sigma"))
+                drawn[name] = numpyro.sample(
+                    name, prior.make(known if prior.uses_sigma else inputs)
+                )
+            return drawn[name]
 
         b = jnp.array([sample(name) for name in self.coefficients], float)
         if "Intercept" in self.coefficients:
             numpyro.deterministic("b_Intercept", b[0] - self.centres @ b)
         roots = [
-            jnp.stack([sample(f"sd_{g.name}__{column}") for column in g.columns])[:, None]
+            jnp.stack([sample(site) for site in g.scales])[:, None]
             * self._correlation_root(g, inputs)
             for g in self.groupings
         ]

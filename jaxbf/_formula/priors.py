@@ -11,9 +11,9 @@ import numpy as np
 import numpyro.distributions as dist
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._formula.expressions import Expression, normalise, parse_expression, require_modest
-from jaxbf._formula.hints import OTHER_PRIORS, Aliases, explain_intercept
+from jaxbf._formula.hints import OTHER_PRIORS, Aliases, Functions, explain_intercept
 from jaxbf._model.distributions import Restricted
+from jaxbf._model.expressions import Expression, normalise, parse_expression, require_modest
 from jaxbf._model.wording import brief, name_bounds
 
 _CLASSES = ("Intercept", "b", "sd", "cor")
@@ -35,21 +35,23 @@ _FAMILIES: dict[str, Callable[..., Any]] = {
     "uniform": lambda lower, upper: dist.Uniform(lower, upper),
     "lkj": lambda eta: dist.LKJCholesky(2, eta),
 }
-_FUNCTIONS = {
-    name: lambda x, name=name: getattr(np if isinstance(x, float) else jnp, name)(x)
+_FUNCTIONS = Functions(
+    (name, lambda x, name=name: getattr(np if isinstance(x, float) else jnp, name)(x))
     for name in ("sqrt", "log", "exp")
-}
+)
 
 
 class Prior(NamedTuple):
     """A prior as printed, and the function from the model's inputs to its distribution.
 
-    That function is never a closure, so that a model can be pickled.
+    That function is never a closure, so that a model can be pickled. If the prior ``uses_sigma``,
+    it is also given that, and the parameters that come before its own.
     """
 
     text: str
     make: Callable[[Mapping[str, Any]], Any]
     from_data: bool = False
+    uses_sigma: bool = False
 
 
 class Parameter(NamedTuple):
@@ -83,6 +85,9 @@ def assign_priors(
     known = list(
         dict.fromkeys([*(key for p in parameters.values() for key in p.keys[::-1]), *_CLASSES])
     )
+    by_term = {key: own for key in given if key not in known and (own := aliases.of_term(key))}
+    for key, names in by_term.items():
+        given = dict.fromkeys(names, given.pop(key)) | given
     for key in given:
         if key not in known:
             hint = _redirect(key, parameters, aliases) or suggest(key, known)
@@ -92,7 +97,10 @@ def assign_priors(
             "With 0 + Intercept the intercept is an ordinary coefficient, which the prior for "
             "'Intercept' would not reach. Give that prior to 'b_Intercept'."
         )
-    read = {key: read_prior(key, value, inputs) for key, value in given.items()}
+    read = {
+        key: read_prior(key, value, inputs, "sigma" in parameters.keys() - {key, *inputs})
+        for key, value in given.items()
+    }
     priors = {}
     for name, parameter in parameters.items():
         if key := next((key for key in parameter.keys if key in read), ""):
@@ -122,11 +130,13 @@ def _redirect(key: str, parameters: Mapping[str, Parameter], aliases: Aliases) -
     return f"Did you mean {meant[0]!r}?" if meant else ""
 
 
-def read_prior(key: str, given: Any, inputs: Collection[str]) -> Prior:
-    """One entry of ``priors``."""
+def read_prior(key: str, given: Any, inputs: Collection[str], has_sigma: bool = False) -> Prior:
+    """One entry of ``priors``. With ``has_sigma`` it may use that parameter like an input."""
+    used = set[str]()
 
     def require_input(name: str) -> np.float64:
-        if name not in inputs:
+        used.add(name)
+        if name not in inputs and not (has_sigma and name == "sigma"):
             raise ModelError(
                 f"The prior for {key!r} uses {name!r}, which is not an input. Give it a value: "
                 f"inputs={{{name!r}: ...}}. {suggest(name, inputs) if inputs else ''}".rstrip()
@@ -139,12 +149,14 @@ def read_prior(key: str, given: Any, inputs: Collection[str]) -> Prior:
         names = list(inspect.signature(given).parameters)
         for name in names:
             require_input(name)
-        return Prior(f"a function of {', '.join(names)}", functools.partial(_call, given, names))
-    text = require_modest(given, f"prior for {key!r}")
-    family, arguments, bounds = _split(key, text)
-    for expression in (*arguments, *bounds.values()):
-        expression.evaluate(require_input, _FUNCTIONS)
-    return Prior(text, functools.partial(_evaluate, family, arguments, bounds))
+        text, make = f"a function of {', '.join(names)}", functools.partial(_call, given, names)
+    else:
+        text = require_modest(given, f"prior for {key!r}")
+        family, arguments, bounds = _split(key, text)
+        for expression in (*arguments, *bounds.values()):
+            expression.evaluate(require_input, _FUNCTIONS)
+        make = functools.partial(_evaluate, family, arguments, bounds)
+    return Prior(text, make, uses_sigma=has_sigma and "sigma" in used)
 
 
 def _as_given(fn: Any, inputs: Mapping[str, Any]) -> Any:

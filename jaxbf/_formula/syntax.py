@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple, TypeAlias
 
 from jaxbf._errors import ModelError
-from jaxbf._formula.expressions import NAME, require_modest
 from jaxbf._formula.hints import refuse_unsupported
+from jaxbf._model.expressions import NAME, require_modest
 
 Term: TypeAlias = tuple[str, ...]
 """The variables of an interaction, as written. The intercept has none."""

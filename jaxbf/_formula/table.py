@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._formula.expressions import normalise
+from jaxbf._model.expressions import normalise
 
 _NUMERAL = re.compile(r"[-+\u2212$€£]?\s*(\d[\d.,'\s]*|[.,]\d+)([eE][-+]?\d+)?\s*%?")
 _ON_A_SCALE = (

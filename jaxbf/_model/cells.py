@@ -21,11 +21,11 @@ DATASET = "dataset"
 class Dataset:
     """A whole data set, as a value in the column `DATASET`, which reaches every model."""
 
-    number: int
+    label: Any
     content: Any
 
     def __repr__(self) -> str:
-        return str(self.number)
+        return str(self.label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,20 +187,21 @@ def trace_models(
         When to let a model and its nested null trace to one density, so that they compile once.
     """
     families = {
-        id(model.fn): Relatives(
-            [other for other in models if other.fn is model.fn and share != "never"],
+        id(model.origin): Relatives(
+            [other for other in models if other.origin is model.origin and share != "never"],
             always=share == "always",
         )
         for model in models
     }
 
     def parts_of(model: Model) -> list[Part]:
+        model.require_bounds(columns)
         own = {
             key: column
             for key, column in columns.items()
             if key in model.inputs or isinstance(column[0], Dataset)
         }
-        return list(_split(model, own, np.arange(num_rows), {}, families[id(model.fn)].trace))
+        return list(_split(model, own, np.arange(num_rows), {}, families[id(model.origin)].trace))
 
     return list(map(parts_of, models))
 

@@ -16,20 +16,46 @@ from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.transforms import Transform, biject_to
 
 LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+OUTSIDE = -1e60
+"""No log density is above this where a condition on the parameters fails."""
+
+
+def is_inside(log_density: Any) -> Any:
+    """Whether log densities are finite, and not of points `OUTSIDE`."""
+    return (log_density > OUTSIDE / 2) & (log_density < np.inf)
 
 
 class Flat(dist.Distribution):
-    """A flat density that says where to start, for a site whose density is given whole."""
+    """A flat density that says where to start, for a site whose density is given elsewhere.
+
+    It ``is_bounded`` if the model maps some of its entries to an interval or a half-line.
+    """
 
     support = constraints.real
     pytree_data_fields = ("loc", "scale")
+    pytree_aux_fields = ("is_bounded",)
 
-    def __init__(self, loc: np.ndarray) -> None:
-        self.loc, self.scale = loc, 5.0
+    def __init__(self, loc: Any, scale: Any = 5.0, is_bounded: bool = False) -> None:
+        self.loc, self.scale, self.is_bounded = loc, scale, is_bounded
         super().__init__(batch_shape=loc.shape)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         return jnp.zeros(jnp.shape(value))
+
+
+class Counted(dist.Distribution):
+    """A log density that has been worked out already, perhaps from the prior ``base_dist``."""
+
+    support = constraints.real
+    pytree_data_fields = ("base_dist",)
+
+    def __init__(self, log_prob: Any, prior: Any = None, shape: tuple[int, ...] = ()) -> None:
+        # A model counts as having steps if the leaves of its distributions do.
+        self.base_dist, self._log_prob = log_prob if prior is None else prior, log_prob
+        super().__init__(event_shape=shape, validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return self._log_prob
 
 
 class Correlate(Transform):

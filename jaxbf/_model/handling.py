@@ -56,6 +56,8 @@ class Run(NamedTuple):
         Whether some parameter values might give a distribution an argument that it cannot take.
     key_fn
         Gives the key behind ``numpyro.prng_key()``.
+    place_fn
+        Runs before the model, and returns for some latent sites what gives them their value.
     """
 
     call: Callable[[], Any]
@@ -68,6 +70,7 @@ class Run(NamedTuple):
     observe_fn: Callable[[Site], Any]
     may_be_undefined: bool
     key_fn: Callable[[], Any] = lambda: jax.random.key(0)
+    place_fn: Callable[[], Mapping[str, Callable[[Site], Any]]] = dict
 
 
 def _retruncate(fn: Any) -> Any:
@@ -91,7 +94,11 @@ def run_model(run: Run, latent_fn: Callable[[Site], Any]) -> dict[str, Site]:
 
 def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False) -> Callable:
     """The model under `run_model`'s handlers. ``hide_fixed`` masks the fixed sites' priors."""
-    fixed, num_angles = run.fixed, dict[str, int]()
+    fixed, num_angles, placed = run.fixed, dict[str, int](), dict[str, Callable[[Site], Any]]()
+
+    def call() -> Any:
+        placed.update(run.place_fn())
+        return run.call()
 
     def value_of(site: Site) -> Any:
         name = site.get("name", "")
@@ -126,9 +133,9 @@ def handle(run: Run, latent_fn: Callable[[Site], Any], hide_fixed: bool = False)
             site["fn"] = _restrict(site, *run.restricted[name])
         if name in run.non_centred:
             site["infer"] = site["infer"] | {"non_centred": True}
-        return latent_fn(site)
+        return placed.get(name, latent_fn)(site)
 
-    return _Surroundings(handlers.substitute(run.call, substitute_fn=value_of), run)
+    return _Surroundings(handlers.substitute(call, substitute_fn=value_of), run)
 
 
 def _keep_one_period(site: Site, num_angles: dict[str, int], run: Run) -> None:

@@ -96,8 +96,8 @@ def require_plain_bounds(intervals: Mapping[str, Any], sites: Mapping[str, Site]
             if bound.strip(" -+").partition("[")[0] in varying:
                 raise ModelError(
                     f"restrict({name}={interval!r}): {bound!r} is a parameter, and a bound must be "
-                    "a number or the name of an input. To test an order, make the difference of "
-                    "the two a parameter of the model, and restrict that to (0, None)."
+                    "a number or the name of an input. To test an order, write it as a condition: "
+                    ".restrict('a < b')."
                 )
 
 

@@ -1,6 +1,7 @@
 """A NumPyro function with its inputs."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -11,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.primitives import Messenger
 
-from jaxbf._errors import ModelError, suggest
+from jaxbf._errors import ModelError, misspelt, suggest
 from jaxbf._model import inputs as inputs_module
 from jaxbf._model.arguments import call_by_name, name_arguments
 from jaxbf._model.carries import narrow_kind, wide_loops
 from jaxbf._model.density import Call, find_sites
 from jaxbf._model.distributions import validating
+from jaxbf._model.expressions import Expression
 from jaxbf._model.handling import Run
 from jaxbf._model.hypotheses import (
     read_interval,
@@ -27,6 +29,9 @@ from jaxbf._model.hypotheses import (
 from jaxbf._model.inputs import Role, is_number, tidy
 from jaxbf._model.lineage import ancestors, trace_parents
 from jaxbf._model.log_density import LogDensity
+from jaxbf._model.regions.conditions import names_in, parse_condition
+from jaxbf._model.regions.placing import REGION, Region
+from jaxbf._model.regions.planning import plan_region, sign_of
 from jaxbf._model.sites import Site, this_step
 from jaxbf._model.validity import require_declarable
 from jaxbf._model.wording import brief, name_priors
@@ -61,6 +66,12 @@ class Model:
     takes_frames = False
     """Internal: whether a data set is a frame, and not a dictionary of inputs."""
 
+    unit: str | None = None
+    """Internal: an improper scale parameter, in units of which all proper priors are stated."""
+
+    region: Region | None = None
+    """Internal: where the conditions of `restrict` hold."""
+
     def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
             raise ModelError(f"Model takes a NumPyro model function first, but got {fn!r}.")
@@ -72,6 +83,7 @@ class Model:
         self._name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
         self._notes: tuple[str, ...] = ()
         self._restricted: dict[str, Any] = {}
+        self._conditions: tuple[Expression, ...] = ()
         self._hidden: frozenset[str] = frozenset()
         self._fixed: dict[str, np.ndarray] = {}
         self._non_centred: frozenset[str] = frozenset()
@@ -133,6 +145,11 @@ class Model:
         """Internal: the sites whose default prior was computed from the data, if that is known."""
         return None
 
+    @property
+    def origin(self) -> object:
+        """Internal: what is the same object in all models that are derived from one."""
+        return self.fn
+
     def named(self, text: str) -> Self:
         """The same model under another name in printed results."""
         return self._replace(_name=str(text), _notes=())
@@ -144,7 +161,10 @@ class Model:
                 raise ModelError(
                     f"{self.name} has no input {name!r}. {suggest(name, self._inputs)}"
                 )
-        return self._replace(_inputs=self._inputs | {k: tidy(v) for k, v in values.items()})
+        changed = self._replace(_inputs=self._inputs | {k: tidy(v) for k, v in values.items()})
+        signs = self.region.signs if self.region else {}
+        is_turned = any(sign_of(changed._inputs[name]) != sign for name, sign in signs.items())
+        return changed._derive([]) if is_turned else changed
 
     def fix(self, /, **sites: Any) -> Self:
         """The nested model in which these sites are constants, and their prior terms are gone.
@@ -161,19 +181,30 @@ class Model:
         nested = self._derive(notes, _fixed=fixed)
         if nested._derived.intersection(values):
             with jax.enable_x64(True):
-                after = nested.parents()
+                whole = nested.unconditioned()
+                after = whole.parents()
                 for name in nested._derived.intersection(values):
-                    loose = nested._replace(_fixed={k: v for k, v in fixed.items() if k != name})
+                    loose = whole._replace(_fixed={k: v for k, v in fixed.items() if k != name})
                     require_separable(name, loose.parents(), after, nested._derived)
         return nested
 
-    def restrict(self, /, **sites: tuple[Any, Any]) -> Self:
-        """The model with these sites' priors cut to ``(low, high)`` and renormalised.
+    def restrict(self, condition: str | None = None, /, **sites: tuple[Any, Any]) -> Self:
+        """The model with its prior cut to a region, and renormalised.
 
-        ``None`` or an infinity leaves a side open, for a one-sided hypothesis. A string names an
-        input, which a grid or `with_inputs` then supplies. A prior is renormalised given its
-        parents, entry by entry, as NumPyro's truncated distributions are.
+        Parameters
+        ----------
+        condition
+            Such as ``"a < b < c"``, ``"abs(effect) > width"`` or ``"theta[0] = theta[1]"``: the
+            region of the joint prior. It may name sites, deterministic sites and inputs, and any
+            other name becomes an input, which a grid or `with_inputs` then supplies. ``&``, ``|``
+            and ``!`` are and, or and not. An equality must be linear, and conditions the prior.
+        **sites
+            For each site, ``(low, high)``. ``None`` or an infinity leaves a side open, and a string
+            names an input. A prior is renormalised given its parents, entry by entry, as NumPyro's
+            truncated distributions are.
         """
+        if condition is not None:
+            return (self.restrict(**sites) if sites else self)._condition(condition)
         restricted, notes = dict(self._restricted), []
         added: dict[str, np.ndarray] = {}
         for name, interval in sites.items():
@@ -197,6 +228,57 @@ class Model:
             notes, _restricted=restricted, _inputs=self._inputs | added, _hidden=hidden
         )
 
+    def _condition(self, text: str) -> Self:
+        condition = parse_condition(text)
+        with jax.enable_x64(True):
+            known = self.unconditioned().read_sites(
+                lambda found, _: [name for name, site in found.items() if site["type"] != "plate"]
+            )
+        names = [name for name in names_in(condition) if name not in {*known, *self._inputs}]
+        self._require_new_inputs(names, known)
+        return self._derive(
+            [" ".join(condition.text.split())],
+            _conditions=(*self._conditions, condition),
+            _inputs=self._inputs | {name: np.array(np.nan) for name in names},
+            _hidden=self._hidden | set(names),
+        )
+
+    def _require_new_inputs(self, names: Sequence[str], sites: Sequence[str]) -> None:
+        """Refuse, as the name of a bound, what is more likely to be a misspelt site."""
+        for name in (name for name in names if misspelt(name, sites)):
+            raise ModelError(f"The model has no site or input {name!r}. {suggest(name, sites)}")
+
+    def require_bounds(self, supplied: Collection[str]) -> None:
+        """Internal: raise if a condition names something that has no value, nor gets one."""
+        for name, _ in self.region.signs.items() if self.region else ():
+            if name not in supplied and np.isnan(self._inputs[name]).all():
+                raise ModelError(
+                    f"The condition of {self.name} uses {name!r}, which is not a site and has no "
+                    f"value. Correct the name, or give it one with .with_inputs({name}=...) or in "
+                    "a grid."
+                )
+
+    def without(self, *terms: str) -> Self:
+        """For a formula: the model with every coefficient of these fixed terms at 0.
+
+        Group-level terms are kept.
+        """
+        raise self._lacks_terms()
+
+    def free_terms(self) -> dict[str, frozenset[str]]:
+        """Internal: the variables of each fixed term of a formula that is still there."""
+        raise self._lacks_terms()
+
+    def notes_on_terms(self) -> tuple[str, ...]:
+        """Internal: where a term is tested, if leaving it out does not test an average effect."""
+        return ()
+
+    def _lacks_terms(self) -> ModelError:
+        return ModelError(
+            f"{self.name} is not a formula, so it has no terms. Make its nested models with "
+            ".fix(site=0), and pass them to jaxbf.compare."
+        )
+
     def as_prior(self, *factors: str) -> Self:
         """The model with these factors, or observed sites, counted as part of its prior.
 
@@ -218,10 +300,11 @@ class Model:
         if not all(isinstance(name, str) for name in (*factors, *flat)):
             raise ModelError(f"Give each site's name as an argument, not {(*factors, *flat)!r}.")
         with jax.enable_x64(True):
-            self.read_sites(lambda found, _: require_declarable(found, factors, flat))
+            whole = self.unconditioned()
+            whole.read_sites(lambda found, _: require_declarable(found, factors, flat))
 
     def _derive(self, notes: Sequence[str], **fields: Any) -> Self:
-        derived = self._replace(_notes=(*self._notes, *notes), **fields)
+        derived = self._replace(_notes=(*self._notes, *notes), region=None, **fields)
 
         def check(found: dict[str, Site], run: Run) -> frozenset[str]:
             require_sites(run, found)
@@ -230,17 +313,32 @@ class Model:
 
         with jax.enable_x64(True):
             derived._derived = derived.read_sites(check)
-            if derived._declared:
+            if derived._conditions:
+                derived.region = plan_region(derived, derived._conditions)
+            if factors := derived._factors:
                 parents = derived.parents()
-                derived._reshaped = ancestors(parents, derived._declared)
+                derived._reshaped = ancestors(parents, factors)
                 # A factor of fixed sites alone is their prior term, and goes with it.
                 derived._dropped = frozenset(n for n in derived._declared if not parents[n])
         return derived
 
     @property
+    def _factors(self) -> frozenset[str]:
+        return self._declared.union([REGION, *self.region.charts] if self.region else [])
+
+    @property
     def declared(self) -> frozenset[str]:
         """Internal: the factors of the prior that bear on a free site."""
-        return self._declared - self._dropped
+        return self._factors - self._dropped
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        """Internal: the conditions of `restrict`, as text."""
+        return tuple(" ".join(own.text.split()) for own in self._conditions)
+
+    def unconditioned(self) -> Self:
+        """Internal: the model without those conditions."""
+        return self._replace(_conditions=(), region=None) if self.region else self
 
     @property
     def improper(self) -> frozenset[str]:
@@ -303,11 +401,15 @@ class Model:
 
     def non_centring(self, sites: Iterable[str]) -> Self:
         """Internal: the same model, with these sites sampled as offsets in units of their scale."""
-        return self._replace(_non_centred=self._non_centred | set(sites))
+        changed = self._replace(_non_centred=self._non_centred | set(sites))
+        return changed._derive([]) if self.region else changed
 
     def describe_priors(self) -> dict[str, str]:
         """Internal: each parameter's prior, or its fixed value, as text."""
-        return self._name_priors() | {k: f"fixed at {brief(v)}" for k, v in self._fixed.items()}
+        texts = self.unconditioned()._name_priors()
+        for name in self.region.charts if self.region else ():
+            texts[name] += f", given {' and '.join(self.conditions)}"
+        return texts | {k: f"fixed at {brief(v)}" for k, v in self._fixed.items()}
 
     def _name_priors(self) -> dict[str, str]:
         model = self._replace(_non_centred=frozenset())
@@ -335,7 +437,7 @@ class Model:
         # A site that the other fixes has not had its prior looked at.
         is_nested = self._fixed.keys() >= other._fixed.keys()
         return (
-            is_nested and not (self._declared or self._improper) and essence(self) == essence(other)
+            is_nested and not (self._factors or self._improper) and essence(self) == essence(other)
         )
 
     def read_sites(self, read_fn: Callable[[dict, Run], Result]) -> Result:
@@ -377,8 +479,8 @@ class Model:
                         return None
                     return this_step(site, jnp.asarray(arguments[name]), jnp.ndim(site["value"]))
 
-                roles = self._declared, self._improper | self._reshaped, self._dropped, observe_fn
-                return Run(
+                roles = self._factors, self._improper | self._reshaped, self._dropped, observe_fn
+                run = Run(
                     lambda: self._call(arguments),
                     fixed,
                     self._non_centred,
@@ -386,6 +488,9 @@ class Model:
                     *roles,
                     not self.is_always_defined,
                 )
+                if self.region is None:
+                    return run
+                return run._replace(place_fn=functools.partial(self.region.place, run, arguments))
 
             with validating():
                 args = [values[position] for position in traced]

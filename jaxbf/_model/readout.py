@@ -173,6 +173,12 @@ def _evaluate(
             # A zero or an infinity is overflow, which is no fault of the prior's.
             breach = jnp.any(~valid & jnp.isfinite(value) & (value != 0))
             undefined[check.site] = breach | undefined.get(check.site, False)
+    # A site that is placed in a region has its prior counted with the parameters behind it.
+    placed = [site for site in observed if "placed" in site["infer"]]
+    behind = {site["infer"].get("places"): at for at, site in enumerate(latents)}
+    for index, site in enumerate(observed):
+        if site["name"] in behind:
+            log_priors[behind[site["name"]]], log_likelihoods[index] = log_likelihoods[index], 0.0
     log_prior = sum(log_priors, jnp.zeros(()))
     if run.dropped:
         log_prior = jnp.where(jnp.any(jnp.array([*undefined.values()])), -jnp.inf, log_prior)
@@ -216,12 +222,15 @@ def _evaluate(
         "values": {
             name: jax.tree.map(jnp.asarray, site["value"])
             for name, site in trace.items()
-            if name in coordinates or name in discretes or site["type"] == "deterministic"
+            if name in {*coordinates, *discretes, *(x["name"] for x in placed)}
+            or site["type"] == "deterministic"
         },
     }
     for site in latents:
         if site["name"] not in run.non_centred and (scale := sites.scale_of(site)) is not None:
             results[SCALE + site["name"]] = jnp.asarray(scale)
+    for site in (site for site in placed if site["infer"]["placed"] is not None):
+        results[SCALE + site["name"]] = jnp.asarray(site["infer"]["placed"])
     if not summed:
         leaves = jax.tree.leaves([site["fn"] for site in (*latents, *observed)])
         results["arguments"] = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]

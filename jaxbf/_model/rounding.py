@@ -22,7 +22,8 @@ def safe_range(site: Site) -> tuple[float, float]:
     elif support in (constraints.corr_cholesky, constraints.corr_matrix):
         return -_ROUNDING / 2, _ROUNDING / 2
     if low is None and high is None:
-        return (-_RUNAWAY, _RUNAWAY) if is_flat(site) else (-math.inf, math.inf)
+        may_run = is_flat(site) or getattr(innermost(site["fn"]), "is_bounded", False)
+        return (-_RUNAWAY, _RUNAWAY) if may_run else (-math.inf, math.inf)
     near = high if low is None else low
     return (
         -_UNDERFLOW if isinstance(near, int | float) and near == 0 else -_ROUNDING,

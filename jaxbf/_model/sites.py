@@ -49,7 +49,7 @@ def is_plain(site: Site) -> bool:
     """Whether a site has a library distribution that is no mixture, and so has a familiar shape."""
     odd = dist.Unit, dist.ImproperUniform, dist.MixtureSameFamily, dist.MixtureGeneral
     return all(
-        type(fn).__module__.startswith(("numpyro.", "jaxbf.")) and not isinstance(fn, odd)
+        type(fn).__module__.startswith("jaxbf." if isinstance(fn, odd) else ("numpyro.", "jaxbf."))
         for fn in layers(site["fn"])
     )
 

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._model.distributions import Restricted
+from jaxbf._model.distributions import Counted, Restricted
 from jaxbf._model.domains import arguments_of
 from jaxbf._model.handling import RANDOM_KEY, WEIGHTS, Run
 from jaxbf._model.hypotheses import require_sites
@@ -32,6 +32,11 @@ IMPROPER_REMEDY = (
 _WITHOUT_PRIOR = (
     "holds weights of a network that have no prior. Give every weight one, through "
     "random_flax_module, random_nnx_module or random_eqx_module."
+)
+_REGION_FAULTS = (
+    "no values of the parameters meet the condition. Give its inputs values that leave a region.",
+    "an input that multiplies a parameter is 0, or has another sign than in the first cell. Make "
+    "one call for each sign.",
 )
 
 
@@ -108,10 +113,11 @@ def _objection(name: str, site: Site, run: Run) -> str | None:
         return None
     if site["is_observed"]:
         return _data_objection(site)
-    return _prior_objection(site, run) if site["free"] else None
+    return prior_objection(site, run) if site["free"] else None
 
 
-def _prior_objection(site: Site, run: Run) -> str | None:
+def prior_objection(site: Site, run: Run) -> str | None:
+    """What is wrong with a free site's prior, if anything is."""
     parts = list(layers(site["fn"]))
     if site["name"] not in run.flat and any(isinstance(x, dist.ImproperUniform) for x in parts):
         return (
@@ -178,8 +184,10 @@ def _data_objection(site: Site) -> str | None:
 
 def value_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
     """Each check of a sample site, with the values checked and whether each passes."""
-    if site["is_observed"] and not is_factor(site):
+    if site["is_observed"] and not is_factor(site) and not isinstance(site["fn"], Counted):
         yield from _data_checks(site)
+    for message, valid in zip(_REGION_FAULTS, site["infer"].get("region", ()), strict=False):
+        yield Check(site["name"], message, ()), 0.0, valid
     for layer in layers(site["fn"]):
         if isinstance(layer, dist.MaskedDistribution) and site["is_observed"]:
             # Arguments under a mask may be anything.

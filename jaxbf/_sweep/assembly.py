@@ -14,7 +14,7 @@ from jaxbf.results import Sensitivity
 def assemble(grid: Grid, tables: Sequence[Table], provenance: Mapping[str, Any]) -> Sensitivity:
     """The numerator's estimates over the grid, and its ratios to a denominator if there is one."""
     top, bottom, shape = tables[0], tables[1] if len(tables) > 1 else None, grid.shape
-    cell_problems, problems = _gather_problems(grid, tables)
+    cell_problems, problems = gather_problems(grid, tables)
     log_bf, variance = (None, top.variance) if bottom is None else divide(top, bottom)
     return Sensitivity(
         grid=grid.values,
@@ -37,7 +37,7 @@ def assemble(grid: Grid, tables: Sequence[Table], provenance: Mapping[str, Any])
     )
 
 
-def _gather_problems(grid: Grid, tables: Sequence[Table]) -> tuple[np.ndarray, tuple[str, ...]]:
+def gather_problems(grid: Grid, tables: Sequence[Table]) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each cell's problems as text, and one sentence for each kind that occurs."""
     verdicts, summaries = [], []
     for table in tables:
@@ -50,7 +50,8 @@ def _gather_problems(grid: Grid, tables: Sequence[Table]) -> tuple[np.ndarray, t
                 found[code] = text, first, total + count
         for text, first, total in found.values():
             others = f" and {total - 1:,} more of the {len(codes):,} cells" if total > 1 else ""
-            summaries.append(f"{table.name}, at {grid.describe(first)}{others}: {text}")
+            where = f", at {grid.describe(first)}{others}" if grid.values else ""
+            summaries.append(f"{table.name}{where}: {text}")
         named = [tuple(Problem(p.code, f"{table.name}: {p.text}") for p in own) for own in kinds]
         verdicts.append((codes, named))
     codes, kinds = join_verdicts(verdicts)

@@ -22,37 +22,45 @@ def lay_out_datasets(
     Data alone become columns like any other. Frames, ragged data, and data that are crossed with
     priors become one column of whole data sets, each traced by itself and pooled within itself.
     """
+    labels = None
+    if isinstance(datasets, Mapping) and not any(map(is_number, map(tidy, datasets.values()))):
+        labels, datasets = list(datasets), list(datasets.values())
     if not isinstance(datasets, list | tuple) or not datasets:
         raise TypeError(
-            "datasets takes a list, with a dictionary of inputs for each data set, or for a "
-            "formula a frame. Give it at least one."
+            "datasets takes a list of data sets, or a dictionary of them by label. Each is a "
+            "dictionary of inputs, or for a formula a frame. Give it at least one."
         )
-    models, count = [model_to_simulate(source) for source in sources], len(datasets)
-    crossed = (grid or Grid({}, False)).with_datasets(count)
-    columns = crossed.columns()
-    index = columns.pop(DATASET)
+    models, numbers = [model_to_simulate(source) for source in sources], np.arange(len(datasets))
+    grid_alone = grid or Grid({}, False)
+    crossed = grid_alone.with_datasets(labels or numbers)
+    columns = grid_alone.with_datasets(numbers).columns()
+    index, named = (
+        columns.pop(DATASET),
+        dict(zip(labels or numbers.tolist(), datasets, strict=True)),
+    )
     if all(isinstance(each, Mapping) for each in datasets) and not all(
         model.takes_frames for model in models
     ):
-        _require_same_keys(datasets, models, columns)
+        _require_same_keys(named, models, columns)
         stacks = {key: tidy([tidy(dataset[key]) for dataset in datasets]) for key in datasets[0]}
         if grid is None and all(map(is_number, stacks.values())):
             return models, crossed, stacks
-    whole = np.fromiter((Dataset(at, dataset) for at, dataset in enumerate(datasets)), object)
+    whole = np.fromiter((Dataset(*pair) for pair in named.items()), object)
     return models, crossed, {DATASET: whole[index]} | columns
 
 
 def _require_same_keys(
-    datasets: Sequence[Mapping], models: Sequence[Model], columns: Mapping
+    datasets: Mapping[Any, Mapping], models: Sequence[Model], columns: Mapping
 ) -> None:
     known = list(dict.fromkeys(name for model in models for name in model.inputs))
-    for at, dataset in enumerate(datasets):
-        if not dataset or dataset.keys() != datasets[0].keys():
+    first = next(iter(datasets.values()))
+    for at, dataset in datasets.items():
+        if not dataset or dataset.keys() != first.keys():
             raise ModelError(
                 f"Data set {at} has the keys {list(dataset)}, and the first has "
-                f"{list(datasets[0])}. Give each the same inputs, and at least one."
+                f"{list(first)}. Give each the same inputs, and at least one."
             )
-    for key in datasets[0]:
+    for key in first:
         if key not in known:
             raise ModelError(f"The data sets' key {key!r} is not an input. {suggest(key, known)}")
         if key in columns:

@@ -30,14 +30,14 @@ class Grid(NamedTuple):
         axes = axes_of(self.values, self.is_table)
         return tuple({axis: len(self.values[key]) for key, axis in axes.items()}.values())
 
-    def with_datasets(self, count: int) -> "Grid":
-        """The grid for each of so many data sets."""
+    def with_datasets(self, labels: Any) -> "Grid":
+        """The grid for each of the data sets that have these labels."""
         if DATASET in self.values:
             raise ModelError(
                 f"The grid key {DATASET!r} is the axis of the data sets. Rename that input."
             )
-        crossed = Grid({DATASET: np.arange(count)} | self.values, self.is_table)
-        _require_room(math.prod(crossed.shape))
+        crossed = Grid({DATASET: _read_values(DATASET, labels)} | self.values, self.is_table)
+        require_room(math.prod(crossed.shape))
         return crossed
 
     def describe(self, row: int) -> str:
@@ -70,11 +70,12 @@ def read_grid(grid: Any) -> Grid:
     axes = {key: _as_sequence(key, grid[key]) for key in keys}
     # A range or a broadcast array takes no memory until it is read.
     lengths = [_length(items) for items in axes.values()]
-    _require_room(lengths[0] if is_table else math.prod(max(x, 1) for x in lengths))
+    require_room(lengths[0] if is_table else math.prod(max(x, 1) for x in lengths))
     return Grid({key: _read_values(key, items) for key, items in axes.items()}, is_table)
 
 
-def _require_room(num_cells: int) -> None:
+def require_room(num_cells: int) -> None:
+    """Refuse more cells than the limit."""
     if num_cells > MAX_CELLS:
         raise ModelError(
             f"The grid has {num_cells:,} cells or more, and the limit is {MAX_CELLS:,}. Use fewer "

@@ -77,7 +77,7 @@ class Sweep:
         job.count_cells(sum(int(x.done.sum()) for x in terms), sum(x.size for x in terms))
         try:
             journal = _Journal(job, terms, self._checkpoint, self._is_shared)
-            solve(job, sides, share_draws, journal, is_ratio=True)
+            solve(job, sides, share_draws, journal, against=1)
         finally:
             if self._checkpoint is not None:
                 self._checkpoint.flush()

@@ -1,7 +1,7 @@
 """`sensitivity`: a marginal likelihood or a Bayes factor at every cell of a grid."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxbf._checks import warn_of
@@ -18,7 +18,7 @@ def sensitivity(
     denominator: Source | None = None,
     *,
     grid: Any = None,
-    datasets: Sequence[Any] | None = None,
+    datasets: Sequence[Any] | Mapping[Any, Any] | None = None,
     share_draws: bool = True,
     checkpoint: str | os.PathLike | None = None,
     devices: Any = None,
@@ -41,7 +41,8 @@ def sensitivity(
         row for each point.
     datasets
         A list with a dictionary of inputs for each data set, or for a formula a frame. It adds the
-        leading axis ``dataset``, alone or before the grid's.
+        leading axis ``dataset``, alone or before the grid's. In a dictionary of data sets, the keys
+        label that axis.
     share_draws
         Sample a few anchor cells and reweight their draws to the rest, adding anchors wherever
         that falls short. With ``False`` every cell has draws of its own.

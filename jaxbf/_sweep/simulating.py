@@ -1,17 +1,18 @@
 """Simulate data sets, and hand them to models as a column of inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxbf._checks import validate
 from jaxbf._errors import ModelError
-from jaxbf._estimate.fit import Fit
+from jaxbf._estimate.fit import Fit, fit
 from jaxbf._estimate.sides import model_of
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells, Model, trace_models
 from jaxbf._model.simulation import trace_data, trace_simulator
+from jaxbf._verbs.priors import prior_of
 
 Data = dict[str, np.ndarray]
 """Each observed site's values, perhaps with the data set as a leading axis."""
@@ -30,6 +31,7 @@ def model_to_simulate(source: Any) -> Model:
 
 def own_data(job: Job, model: Model, needs_prior: bool) -> Data:
     """The data that a model came with. Raises if others cannot be simulated or put in for them."""
+    model = model.unconditioned()
     ((part,),) = trace_models([model], {}, 1)
     density, reason = part.cells.density, ""
     if density.factors:
@@ -110,19 +112,35 @@ def require_room(data: Data, count: int) -> None:
         )
 
 
+def _draw_from_region(job: Job, model: Model) -> dict[str, np.ndarray]:
+    """(chain, draw, ...) draws from the prior of the sites that a condition bears on."""
+    prior = prior_of(model)
+    assert prior is not None and model.region is not None
+    ((part,),) = trace_models([prior], {}, 1)
+    if part.cells.density.dim:
+        found = fit(prior, seed=job.seed, progress=False).draws
+    else:
+        found = job.programs.evaluate(part.cells, np.zeros((1, 0)), "values")
+        found = {name: own[None] for name, own in found.items()}
+    kept = {*model.region.charts, *(block.name for block in part.cells.density.blocks)}
+    return {name: own for name, own in found.items() if name in kept}
+
+
 def simulate(job: Job, source: Model | Fit, keys: np.ndarray) -> Data:
     """A data set for each of the (count, 2) keys, from a prior or a posterior predictive."""
-    given: Mapping[str, np.ndarray] = {}
+    model, draws = model_to_simulate(source), dict[str, Any]()
     if isinstance(source, Fit):
-        rows = keys[:, 0] % source.diverging.size
-        given = {
-            name: draws.reshape(-1, *draws.shape[2:])[rows]
-            for name, draws in source.draws.items()
-            if isinstance(draws, np.ndarray)
-        }
+        draws = dict(source.draws)
+    elif model.region:
+        draws = _draw_from_region(job, model)
+    given = {
+        name: (flat := own.reshape(-1, *own.shape[2:]))[keys[:, 0] % len(flat)]
+        for name, own in draws.items()
+        if isinstance(own, np.ndarray)
+    }
     shapes = {name: draws.shape[1:] for name, draws in given.items()}
     (simulator, args), _ = (
-        model_to_simulate(source)
+        model.unconditioned()
         .generative()
         .traced(lambda call, args: trace_simulator(call, args, shapes), purpose="simulate")
     )

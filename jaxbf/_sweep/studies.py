@@ -147,7 +147,8 @@ def _find_true_side(truth: Model, fitted: Sequence[Model]) -> str | None:
         fixed = truth.fixed
         holds = all(n in fixed and np.all(fixed[n] == value) for n, value in model.fixed.items())
         is_case = model.fn is truth.fn and holds and model.restricted in ({}, truth.restricted)
-        return len(model.fixed) + len(model.restricted) if is_case else -1
+        is_case &= set(model.conditions) <= set(truth.conditions)
+        return len(model.fixed) + len(model.restricted) + len(model.conditions) if is_case else -1
 
     top, bottom = map(closeness, fitted)
     return None if top == bottom else "numerator" if top > bottom else "denominator"
@@ -181,7 +182,7 @@ def _study(
         stacks = simulating.align(data, wanted, names, 1)
         models.append(model.observing(wanted).suited_to(stacks).named(name))
         columns |= {model.data_input(site): stack for site, stack in stacks.items()}
-    grid = Grid({}, False).with_datasets(len(chosen))
+    grid = Grid({}, False).with_datasets(np.arange(len(chosen)))
     found = sweep.run(job, models, grid, columns, share_draws=False, simulated=True)
     doubts = [text for source in sources if isinstance(source, Fit) for text in source.problems]
     problems = (*(f"The fit that made the data: {text}" for text in doubts), *found.problems)

@@ -12,7 +12,8 @@ from jaxbf._estimate.sides import Side
 from jaxbf._estimate.steps import solve
 from jaxbf._estimate.table import Table
 from jaxbf._estimators.job import Job
-from jaxbf._model import Part
+from jaxbf._estimators.modes import starts
+from jaxbf._model import Model, Part
 from jaxbf._model.lineage import ancestors
 from jaxbf._settings import NUTS
 
@@ -26,9 +27,8 @@ def _side_of(job: Job, side: Side, parts: list[Part], num_rows: int) -> Side:
     return result
 
 
-def _split_declared(part: Part) -> tuple[set[str], set[str]]:
+def _split_declared(model: Model) -> tuple[set[str], set[str]]:
     """The sites of the prior that is to be renormalised, and those of the improper prior."""
-    model = part.model
     proper, improper = set[str](), set(model.improper)
     parents = model.parents() if model.declared else {}
     for factor in model.declared:
@@ -38,19 +38,35 @@ def _split_declared(part: Part) -> tuple[set[str], set[str]]:
                 f"In {model.name}, the factor {factor!r} ties proper priors to an improper one, so "
                 "it cannot be renormalised. Write it as a truncated prior, or use .restrict."
             )
-        (improper if sources <= model.improper else proper).update(sources, [factor])
+        (improper if sources and sources <= model.improper else proper).update(sources, [factor])
     return proper, improper
+
+
+def prior_of(model: Model) -> Model | None:
+    """The part of a model's prior that has to be renormalised, if there is one."""
+    if model.region and model.unit and model.unit not in model.fixed:
+        # The region's mass is the same at every value of the unit.
+        model = model.fix(**{model.unit: 1.0})
+    kept = _split_declared(model)[0]
+    return model.keeping(kept) if kept else None
 
 
 def mass_of(job: Job, side: Side) -> Side | None:
     """The side that integrates a prior with its declared factors, if it has any."""
-    parts = [
-        own
-        for part in side.parts
-        if (kept := _split_declared(part)[0])
-        for own in part.for_model(part.model.keeping(kept))
-    ]
+    parts = [own for part in side.parts if (m := prior_of(part.model)) for own in part.for_model(m)]
     return _side_of(job, side, parts, len(side.table.cell_of_row)) if parts else None
+
+
+def require_region(job: Job, mass: Side) -> None:
+    """Refuse a condition that no climb comes to meet, at a grid's extremes."""
+    for part in (own for own in mass.parts if own.model.region and own.model.region.has_walls):
+        for cell in part.extremes() if part.cells.density.dim else ():
+            block = job.lone_block(part.cells.take([cell]), 0)
+            if not starts.search(job, block)[1].all():
+                raise ModelError(
+                    f"In {part.describe(cell)}, no values of the parameters were found that meet "
+                    "the condition. Check the direction of each comparison."
+                )
 
 
 def require_normalised(job: Job, side: Side) -> None:
@@ -60,7 +76,7 @@ def require_normalised(job: Job, side: Side) -> None:
         undefined = undefined_priors(job.programs, part)
         doubtful = undefined | {block.name for block in blocks if block.is_doubtful}
         if doubtful and model.declared:
-            doubtful -= _split_declared(part)[0]
+            doubtful -= _split_declared(model.unconditioned())[0]
         if not (doubtful := doubtful - model.fixed.keys()):
             continue
         # Each prior is judged given its parents, unless it is they that make it invalid.
@@ -96,7 +112,7 @@ def _judge_mass(few: Part, mass: Table, names: str, is_undefined: bool) -> None:
             )
 
 
-def require_shared_improper(job: Job, sides: Sequence[Side]) -> None:
+def require_shared_improper(job: Job, sides: Sequence[Side], is_nested: bool) -> None:
     """Refuse improper priors whose constant does not cancel between the sides."""
     if not (names := frozenset.union(*(side.improper for side in sides))):
         return
@@ -106,7 +122,11 @@ def require_shared_improper(job: Job, sides: Sequence[Side]) -> None:
             f"The improper prior on {listed} has an arbitrary constant, which cancels only in the "
             "ratio of models that all have it and name it in .allow_improper. Compare such "
             "models, or give it a proper prior."
+            + ' Under priors="jzs", a test of the mean is written y ~ 0 + Intercept.'
+            * ("Intercept" in names and any(side.parts and side.model.unit for side in sides))
         )
+    if is_nested:
+        return
     first, *others = (_profile_improper(job, side) for side in sides)
     for other in others:
         if first.shape != other.shape or not np.allclose(first, other, rtol=1e-9, equal_nan=True):
@@ -122,7 +142,8 @@ def _profile_improper(job: Job, side: Side) -> np.ndarray:
     for row in np.unique(np.linspace(0, len(side.table.cell_of_row) - 1, 4).astype(int)):
         part = next(part for part in side.parts if row in part.rows)
         one = part.only(part.cell_of_row[part.rows == row])
-        (prior,) = one.for_model(part.model.keeping(_split_declared(part)[1]))
+        model = part.model.unconditioned()
+        (prior,) = one.for_model(model.keeping(_split_declared(model)[1]))
         # Each site draws by its name, since the models may list them in any order.
         points = np.hstack(
             [

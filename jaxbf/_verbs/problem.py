@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from jaxbf._model import Part, describe_pair, trace_models
 from jaxbf._model.cells import Dataset
 from jaxbf._model.wording import brief
 from jaxbf._verbs.defaults import Priors, require_stated_priors
-from jaxbf._verbs.priors import mass_of, require_normalised, require_shared_improper
+from jaxbf._verbs.priors import mass_of, require_normalised, require_region, require_shared_improper
 from jaxbf.results import MarginalLikelihood
 
 
@@ -32,13 +33,15 @@ def set_up(
     share_draws: bool = True,
     names: Sequence[str] = (),
     simulated: bool = False,
+    is_nested: bool = False,
 ) -> list[Side]:
     """A side for each source, over the rows of ``columns``, checked and ready to be solved.
 
     With ``simulated`` the columns are data that all sources share, and a row that a model cannot
-    take is flagged, not refused.
+    take is flagged, not refused. With ``is_nested`` all are the first with some sites fixed, and
+    share its programs.
     """
-    sides = _trace(job, sources, columns, names)
+    sides = _trace(job, sources, columns, names, is_nested)
     alike = grouped((p.cells for side in sides for p in side.parts), lambda cells: cells.density)
     job.expect_cells(
         max((sum(1 if share_draws else c.size for c in own) for own in alike), default=1)
@@ -56,13 +59,13 @@ def set_up(
             side.validate(job, index, lenient=simulated)
     if misled := [s for s in sides if not all(survives_tracing(job.programs, p) for p in s.parts)]:
         sources = [side.model.untraced() if side in misled else side.source for side in sides]
-        return set_up(job, sources, columns, share_draws, names, simulated)
+        return set_up(job, sources, columns, share_draws, names, simulated, is_nested)
     _require_effect(
         sides, {key: own for key, own in columns.items() if not isinstance(own[0], Dataset)}
     )
-    for pair in () if simulated else itertools.combinations(sides, 2):
+    for pair in () if simulated or is_nested else itertools.combinations(sides, 2):
         _require_same_data(job, *pair)
-    require_shared_improper(job, sides)
+    require_shared_improper(job, sides, is_nested)
     for side in sides:
         if job.starts_from_prior and not all(p.cells.density.has_prior for p in side.parts):
             raise ModelError(
@@ -75,6 +78,8 @@ def set_up(
     for side in sides:
         side.mass = mass_of(job, side)
         side.table.mass = side.mass.table if side.mass else None
+        if side.mass:
+            require_region(job, side.mass)
         require_normalised(job, side)
         for part in side.parts:
             require_defined(job.programs, part, job.precision)
@@ -82,7 +87,11 @@ def set_up(
 
 
 def _trace(
-    job: Job, sources: Sequence[Source], columns: Mapping[str, np.ndarray], names: Sequence[str]
+    job: Job,
+    sources: Sequence[Source],
+    columns: Mapping[str, np.ndarray],
+    names: Sequence[str],
+    is_nested: bool,
 ) -> list[Side]:
     num_rows = len(next(iter(columns.values()), [0]))
     models = [model for source in sources if (model := model_of(source)) is not None]
@@ -98,8 +107,9 @@ def _trace(
         else [m.name for m in models]
     )
     # A fit's draws have no coordinates for the sites that its model fixes.
-    nested = any(isinstance(source, Fit) and source.model.fixed for source in sources)
-    parts = trace_models(models, columns, num_rows, "never" if nested else "if cheap")
+    is_short = any(isinstance(source, Fit) and source.model.fixed for source in sources)
+    share: Any = "never" if is_short else "always" if is_nested else "if cheap"
+    parts = trace_models(models, columns, num_rows, share)
     traced = iter(zip(own, parts, strict=True))
     found = [(s.name, []) if isinstance(s, MarginalLikelihood) else next(traced) for s in sources]
     return [

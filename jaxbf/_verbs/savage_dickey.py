@@ -1,6 +1,7 @@
 """`savage_dickey`: a Bayes factor against a point null, from the full model's draws alone."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,7 +55,9 @@ def savage_dickey(
     fit
         The full model's posterior. It is left as it was.
     site, at
-        The site and its null value, or ``{site: value, ...}`` for a joint null.
+        The site and its null value, or ``{site: value, ...}`` for a joint null. In place of a site
+        there may be a linear contrast such as ``"b_a - b_b"``, an equality, or one correlation of a
+        larger matrix. Those nulls are made by `Model.restrict`, and both models are integrated.
     sampler, precision, max_seconds, seed, progress
         As in `marginal_likelihood`.
     """
@@ -65,13 +68,13 @@ def savage_dickey(
     values = dict(site) if isinstance(site, Mapping) else {site: at}
     if not values or not all(isinstance(n, str) and n not in fit.model.fixed for n in values):
         raise ModelError(f"site={site!r}: name a free site, or give {{site: value, ...}}.")
-    null = fit.part.model.fix(**values)
+    null = _null_of(fit, values)
     with open_job(sampler, seed, progress, None, precision, max_seconds=max_seconds) as job:
         pair = fit.model, null
         require_stated_priors(
             [Priors(m.name, m.describe_priors(), m.priors_from_data) for m in pair]
         )
-        fields = _from_ordinate(job, fit, null, list(values))
+        fields = None if null.region else _from_ordinate(job, fit, null, list(values))
         if fields is None:
             fields = ratio_of(estimate(job, [fit, null]))
             fields["method"] += ", since the draws cannot give the ordinate"
@@ -80,6 +83,20 @@ def savage_dickey(
         )
     warn_of(result.problems)
     return result
+
+
+def _null_of(fit: Fit, values: Mapping[str, Any]) -> Model:
+    contrasts = [n for n in values if n not in fit.draws and re.search(r"[-+*/=[]", n)]
+    sites = {name: value for name, value in values.items() if name not in contrasts}
+    null = fit.part.model.fix(**sites) if sites else fit.part.model
+    for text in contrasts:
+        if re.search("[<>]", text) or np.ndim(values[text]) or ("=" in text and values[text] != 0):
+            raise ModelError(
+                f"{text!r} at {values[text]!r} is not a point null. Give a contrast and a number, "
+                "or an equality alone. For an order, use .restrict and jaxbf.bayes_factor."
+            )
+        null = null.restrict(text if "=" in text else f"{text} = {float(values[text])!r}")
+    return null
 
 
 def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[str, Any] | None:

@@ -21,7 +21,7 @@ from jaxbf.results import BayesFactor, Comparison, MarginalLikelihood, Sensitivi
 def estimate(job: Job, sources: Sequence[Source], names: Sequence[str] = ()) -> list[Side]:
     """Check a question of one row, and answer it."""
     sides = set_up(job, sources, {}, names=names)
-    solve(job, sides, is_ratio=not names)
+    solve(job, sides, against=None if names else 1)
     return sides
 
 

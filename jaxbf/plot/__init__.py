@@ -1,5 +1,6 @@
 """Figures. Each function draws on the axes given, or on new ones, and returns them."""
 
+from jaxbf.plot._effects import effects
 from jaxbf.plot._routes import path, savage_dickey
 from jaxbf.plot._sensitivity import sensitivity
 from jaxbf.plot._studies import calibration, design_analysis
@@ -9,6 +10,7 @@ __all__ = [
     "animate_explanation",
     "calibration",
     "design_analysis",
+    "effects",
     "explain",
     "path",
     "savage_dickey",

@@ -9,6 +9,7 @@ from jaxbf._errors import suggest
 from jaxbf._model.wording import brief
 from jaxbf.plot._style import (
     COLOURS,
+    EVEN_ODDS,
     FLAG,
     MAX_LOG_RATIO,
     is_geometric,
@@ -17,7 +18,7 @@ from jaxbf.plot._style import (
     ratio_ticks,
     use_log_scale,
 )
-from jaxbf.results import Sensitivity
+from jaxbf.results import Effects, Sensitivity
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,6 +48,8 @@ def sensitivity(
     ax
         The axes to draw on.
     """
+    if isinstance(result, Effects):
+        raise TypeError("This is the result of jaxbf.effects. Draw it with plot.effects.")
     if not isinstance(result, Sensitivity):
         raise TypeError(
             f"Expected the result of jaxbf.sensitivity, but got {type(result).__name__}."
@@ -55,7 +58,7 @@ def sensitivity(
     if x is not None and x not in result.grid:
         raise ValueError(f"x={x!r} is not a key of the grid. {suggest(x, result.grid)}")
     counts = {key: frame[key].nunique() for key in result.grid}
-    x = x or max(counts, key=lambda key: (counts[key] > 1, _is_numeric(frame[key]), counts[key]))
+    x = x or choose_key(frame, list(result.grid))
     others = [key for key, count in counts.items() if key != x and count > 1]
     num_lines = frame.groupby(others).ngroups if others else 1
     kind = kind or ("heatmap" if len(others) == 1 and num_lines > len(COLOURS) else "lines")
@@ -72,11 +75,34 @@ def sensitivity(
         label = f"Bayes factor: {result.numerator} over {result.denominator}"
     frame["log_ml"] = frame.get("log_bf", frame["log_ml"])
     if kind == "lines":
-        _lines(ax, frame, x, others, label)
+        draw_lines(ax, frame, x, others, label)
     else:
         _heatmap(ax, frame, x, others[0], label, result.is_table)
     ax.set_xlabel(plain(x))
     return ax
+
+
+def choose_key(frame: "pd.DataFrame", keys: list[str]) -> str:
+    """The grid key for the horizontal axis: the numeric one with the most values."""
+    counts = {key: frame[key].nunique() for key in keys}
+    return max(keys, key=lambda key: (counts[key] > 1, _is_numeric(frame[key]), counts[key]))
+
+
+def ratio_axis(ax: "Axes", which: str, logs: np.ndarray, reach: np.ndarray) -> Any:
+    """Set an axis up for some log Bayes factors. Returns the function that places them on it."""
+    bounds = np.concatenate([logs - reach, logs + reach])
+    bounds = bounds[np.isfinite(bounds)]
+    # Ratios beyond floating point are drawn as their logs, under the same ticks.
+    on_log_scale = np.abs(bounds).max(initial=0) < MAX_LOG_RATIO / 2
+    place: Any = np.exp if on_log_scale else np.asarray
+    low, high = bounds.min(initial=-math.log(10)), bounds.max(initial=math.log(10))
+    low, high = low - 0.05 * (high - low), high + 0.05 * (high - low)
+    ticks, labels = ratio_ticks(low, high)
+    ax.set(**{f"{which}scale": "log" if on_log_scale else "linear"})
+    getattr(ax, f"set_{which}ticks")(place(ticks), labels)
+    getattr(ax, f"set_{which}ticks")([], minor=True)
+    ax.set(**{f"{which}lim": (place(low), place(high))})
+    return place
 
 
 def _is_numeric(column: "pd.Series") -> bool:
@@ -93,7 +119,8 @@ def _places(ax: "Axes", which: str, column: "pd.Series") -> np.ndarray:
     return codes.astype(float)
 
 
-def _lines(ax: "Axes", frame: "pd.DataFrame", x: str, others: list[str], label: str) -> None:
+def draw_lines(ax: "Axes", frame: "pd.DataFrame", x: str, others: list[str], label: str) -> None:
+    """A line of the column ``log_ml`` along ``x``, for each value of the other keys."""
     import matplotlib as mpl
 
     places, logs, reach = (
@@ -101,11 +128,7 @@ def _lines(ax: "Axes", frame: "pd.DataFrame", x: str, others: list[str], label: 
         frame["log_ml"].to_numpy(),
         1.96 * frame["mcse"].to_numpy(),
     )
-    bounds = np.concatenate([logs - reach, logs + reach])
-    bounds = bounds[np.isfinite(bounds)]
-    # Ratios beyond floating point are drawn as their logs, under the same ticks.
-    on_log_scale = "bf" in frame and np.abs(bounds).max(initial=0) < MAX_LOG_RATIO / 2
-    height: Any = np.exp if on_log_scale else np.asarray
+    height: Any = ratio_axis(ax, "y", logs, reach) if "bf" in frame else np.asarray
     groups = frame.groupby(others, sort=False).indices if others else {(): np.arange(len(frame))}
     shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(groups)))
     handles, names = [], []
@@ -127,14 +150,7 @@ def _lines(ax: "Axes", frame: "pd.DataFrame", x: str, others: list[str], label: 
         handles, names = [], []
 
     if "bf" in frame:
-        low, high = bounds.min(initial=-math.log(10)), bounds.max(initial=math.log(10))
-        low, high = low - 0.05 * (high - low), high + 0.05 * (high - low)
-        ticks, labels = ratio_ticks(low, high)
-        ax.set_yscale("log" if on_log_scale else "linear")
-        ax.set_yticks(height(ticks), labels)
-        ax.set_yticks([], minor=True)
-        ax.set_ylim(height(low), height(high))
-        ax.axhline(height(0.0), color="0.35", lw=0.8, zorder=1)
+        ax.axhline(height(0.0), **EVEN_ODDS)
     else:
         ax.ticklabel_format(axis="y", useOffset=False)
     ax.grid(axis="y", color="0.9", lw=0.6)
@@ -143,7 +159,7 @@ def _lines(ax: "Axes", frame: "pd.DataFrame", x: str, others: list[str], label: 
     if (flagged := ~frame["reliable"].to_numpy()).any():
         # A cell with no estimate at all is marked on the floor.
         heights = np.where(np.isfinite(logs), height(logs), ax.get_ylim()[0])
-        handles += _mark(ax, places[flagged], heights[flagged])
+        handles += mark_flagged(ax, places[flagged], heights[flagged])
         names.append("not reliable")
     if handles:
         ax.legend(
@@ -151,7 +167,7 @@ def _lines(ax: "Axes", frame: "pd.DataFrame", x: str, others: list[str], label: 
         )
 
 
-def _mark(ax: "Axes", across: np.ndarray, up: np.ndarray, colour: str = FLAG) -> list:
+def mark_flagged(ax: "Axes", across: np.ndarray, up: np.ndarray, colour: str = FLAG) -> list:
     return ax.plot(
         across, up, "x", color=colour, ms=6, mew=1.4, zorder=4, clip_on=False, scaley=False
     )
@@ -195,7 +211,9 @@ def _heatmap(
     ax.set_ylabel(plain(y))
     if (flagged := ~frame["reliable"].to_numpy()).any():
         ax.legend(
-            _mark(ax, across[flagged], up[flagged], "black"), ["not reliable"], fontsize="small"
+            mark_flagged(ax, across[flagged], up[flagged], "black"),
+            ["not reliable"],
+            fontsize="small",
         )
 
 

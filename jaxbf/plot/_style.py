@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's palette, which survives colour blindness and grey print.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
 FLAG = "#D55E00"
+EVEN_ODDS: dict[str, Any] = {"color": "0.35", "lw": 0.8, "zorder": 1}
 MAX_LOG_RATIO = 690.0
 
 

@@ -1,6 +1,7 @@
 """Frozen results, how they print, and how they are saved."""
 
 from jaxbf.results._comparison import Comparison
+from jaxbf.results._effects import Effects, SubModels
 from jaxbf.results._estimates import (
     BayesFactor,
     Estimate,
@@ -20,6 +21,7 @@ __all__ = [
     "Calibration",
     "Comparison",
     "DesignAnalysis",
+    "Effects",
     "Estimate",
     "Fingerprint",
     "MarginalLikelihood",
@@ -32,4 +34,5 @@ __all__ = [
     "SavageDickey",
     "Sensitivity",
     "Study",
+    "SubModels",
 ]

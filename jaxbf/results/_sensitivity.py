@@ -64,6 +64,14 @@ class Sensitivity(Estimate):
         """The Bayes factors. Above 1 they favour the numerator."""
         return None if self.log_bf is None else exp(self.log_bf)
 
+    @property
+    def _axes(self) -> dict[str, int]:
+        return axes_of(self.grid, self.is_table)
+
+    @property
+    def _num_shown(self) -> int:
+        return _ROWS_SHOWN
+
     def _columns(self) -> dict[str, Any]:
         ratios = {} if self.log_bf is None else {"bf": self.bf, "log_bf": self.log_bf}
         verdict = {"mcse": self.mcse, "reliable": self.reliable, "problems": self.cell_problems}
@@ -82,7 +90,7 @@ class Sensitivity(Estimate):
         import pandas as pd
 
         indices = np.unravel_index(rows, self.log_ml.shape)
-        axes = axes_of(self.grid, self.is_table)
+        axes = self._axes
         if len(indices) > len(set(axes.values())):
             # A closed form over arrays of any shape lists every point.
             indices, axes = (*indices, rows), dict.fromkeys(axes, -1)
@@ -101,7 +109,7 @@ class Sensitivity(Estimate):
         """A data set with a dimension for each grid key, or the dimension ``point`` for a table."""
         import xarray as xr
 
-        axes = axes_of(self.grid, self.is_table)
+        axes = self._axes
         last = max(axes.values())
         dim_of = {key: "point" if self.is_table and at == last else key for key, at in axes.items()}
         coords = {key: (dim_of[key], labels(values)) for key, values in self.grid.items()}
@@ -114,10 +122,10 @@ class Sensitivity(Estimate):
 
     def _report(self) -> Report:
         size, flagged = self.log_ml.size, int((~self.reliable).sum())
-        rows = np.unique(np.linspace(0, size - 1, _ROWS_SHOWN).round().astype(int))
+        rows = np.unique(np.linspace(0, size - 1, self._num_shown).round().astype(int))
         table = self._rows(rows).drop(columns="problems")
         if self.log_bf is not None and np.isnan(self.log_ml).all():
-            del table["log_ml"]
+            table = table.drop(columns="log_ml", errors="ignore")
         digits = decimals(float(np.max(self.mcse, where=np.isfinite(self.mcse), initial=0)))
         for key in self.grid:
             table[key] = [value if isinstance(value, str) else brief(value) for value in table[key]]
@@ -153,9 +161,9 @@ class NormalEffects(Sensitivity):
         } | super()._columns()
 
 
-def axes_of(grid: Mapping[str, np.ndarray], is_table: bool) -> dict[str, int]:
-    """The axis along which each key varies. Only data sets come before a table's one axis."""
-    lead = int(next(iter(grid)) == DATASET)
+def axes_of(grid: Mapping[str, np.ndarray], is_table: bool, first: str = DATASET) -> dict[str, int]:
+    """The axis along which each key varies. Only the key ``first`` precedes a table's one axis."""
+    lead = int(next(iter(grid), None) == first)
     return {key: min(at, lead) if is_table else at for at, key in enumerate(grid)}
 
 

@@ -10,6 +10,7 @@ from jaxbf._engine import Block, Starts
 from jaxbf._estimators import policy
 from jaxbf._estimators.chains import Chains, place_chains
 from jaxbf._estimators.job import Job
+from jaxbf._model.distributions import is_inside
 from jaxbf.core._namespace import Array, iterate, namespace, random_numbers
 
 
@@ -113,7 +114,7 @@ def _choose_starts(
     starts = core.Summit(*(x[chosen] for x in edges))
     chains = place_chains(starts, target_accept_prob=target_accept_prob)
     climbs = Climbs(modes, centre, xp.where(wide == centre, 1, xp.abs(wide - centre)))
-    return chains._replace(climbs=climbs), xp.isfinite(xp.max(edges.log_density))
+    return chains._replace(climbs=climbs), is_inside(xp.max(edges.log_density))
 
 
 def ends_of_stretches(job: Job, draws: np.ndarray) -> np.ndarray:

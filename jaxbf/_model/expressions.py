@@ -1,16 +1,16 @@
-"""Arithmetic inside formulas and priors. It is parsed and interpreted, and never run as code."""
+"""Arithmetic in formulas, priors and conditions. It is parsed, and never run as code."""
 
 import ast
 import operator
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._formula.hints import refuse_unsupported
 
 NAME = r"`[^`]+`|[^\W\d][\w.]*"
 NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -35,7 +35,7 @@ def require_modest(text: Any, what: str) -> str:
     """The text, normalised, if it is of a size that can be parsed at once."""
     if not isinstance(text, str):
         raise ModelError(f"The {what} must be a string, but is {text!r}.")
-    depth = np.cumsum([(letter == "(") - (letter == ")") for letter in text[:_MAX_LENGTH]])
+    depth = np.cumsum([(letter in "([") - (letter in ")]") for letter in text[:_MAX_LENGTH]])
     if len(text) > _MAX_LENGTH or depth.max(initial=0) > _MAX_DEPTH:
         raise ModelError(
             f"The {what} is over {_MAX_LENGTH} characters long, or {_MAX_DEPTH} brackets deep. "
@@ -82,15 +82,16 @@ class Expression(NamedTuple):
             return look_up(self.name)
         if isinstance(node, ast.Constant) and isinstance(node.value, float):
             return np.float64(node.value)
-        if function is not None and function not in functions:
-            refuse_unsupported(function)
+        try:
+            fn = None if function is None else functions[function]
+        except KeyError:
             raise ModelError(
                 f"In {self.text!r}, the function {function!r} is unknown. "
-                f"{suggest(function, functions)}"
-            )
+                f"{suggest(str(function), functions)}"
+            ) from None
         with np.errstate(all="ignore"):
-            if function is not None and len(arguments) == 1 and not keywords:
-                return functions[function](part(arguments[0].node))
+            if fn is not None and len(arguments) == 1 and not keywords:
+                return fn(part(arguments[0].node))
             if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
                 return _OPERATORS[type(node.op)](part(node.left), part(node.right))
             if isinstance(node, ast.UnaryOp) and type(node.op) in _OPERATORS:
@@ -101,27 +102,28 @@ class Expression(NamedTuple):
         )
 
 
-def parse_expression(text: str) -> Expression:
-    """Parse arithmetic and calls, in R's spelling."""
+def parse_expression(
+    text: str, symbols: Mapping[str, str] = MappingProxyType({"=": "="}), name: str = NAME
+) -> Expression:
+    """Parse arithmetic and calls in R's spelling, and further symbols that Python spells so."""
     names: list[str] = []
+    symbols = {"^": "**", **{sign: sign for sign in "+-*/(),"}, **symbols}
 
     def translate(match: re.Match) -> str:
         if match["number"]:
             return f" {min(float(match['number']), 1e308)!r} "
         if match["other"]:
-            return {"^": "**"}.get(
-                match["other"], match["other"] if match["other"] in "+-*/(),=" else "$"
-            )
+            return symbols.get(match["other"], "$")
         names.append(normalise(match[0].strip("`\"'")))
         return f" n{len(names) - 1} "
 
-    tokens = rf"(?P<number>{NUMBER})|{NAME}|\"[^\"]*\"|'[^']*'|(?P<other>\S)"
+    tokens = rf"(?P<number>{NUMBER})|{name}|\"[^\"]*\"|'[^']*'|(?P<other>[<>=!]=|&&|\|\||\S)"
     source = " ".join(re.sub(tokens, translate, text).split())
     try:
         # So many operators would overflow the stack of any recursive reader.
         node = (
             ast.parse(source, mode="eval").body
-            if len(re.findall(r"[-+*/]", source)) < 100
+            if len(re.findall(r"[-+*/[]|not|\) ?\(", source)) < 100
             else None
         )
     except SyntaxError:

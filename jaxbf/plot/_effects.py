@@ -1,0 +1,48 @@
+"""The Bayes factors of a formula's terms, together."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxbf.plot._sensitivity import choose_key, draw_lines, mark_flagged, ratio_axis
+from jaxbf.plot._style import COLOURS, EVEN_ODDS, new_axes, plain
+from jaxbf.results import Effects
+from jaxbf.results._effects import TERM
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def effects(result: Effects, *, ax: "Axes | None" = None) -> "Axes":
+    """Plot each term's Bayes factor with its 95% Monte Carlo interval, or its curve over a grid."""
+    if not isinstance(result, Effects):
+        raise TypeError(f"Expected the result of jaxbf.effects, but got {type(result).__name__}.")
+    frame = result.to_frame()
+    keys = [key for key in result.grid if key != TERM and frame[key].nunique() > 1]
+    label = "Inclusion Bayes factor" if result.average else "Bayes factor for the term"
+    if keys:
+        x = choose_key(frame, keys)
+        if others := [key for key in keys if key != x]:
+            raise ValueError(
+                f"This grid varies {x} and {', '.join(others)}, and the figure takes one key. Plot "
+                "a slice of result.to_xarray()."
+            )
+        ax = new_axes(ax)
+        draw_lines(ax, frame.assign(log_ml=frame["log_bf"]), x, [TERM], label)
+        ax.set_xlabel(plain(x))
+        return ax
+    ax, places = new_axes(ax), np.arange(len(frame))
+    logs, reach = frame["log_bf"].to_numpy(), 1.96 * frame["mcse"].to_numpy()
+    along = ratio_axis(ax, "x", logs, reach)
+    ax.hlines(places, along(logs - reach), along(logs + reach), color=COLOURS[0], lw=1.6)
+    ax.plot(along(logs), places, "o", color=COLOURS[0], ms=5)
+    ax.axvline(along(0.0), **EVEN_ODDS)
+    ax.set_yticks(places, [plain(term, 30) for term in result.terms])
+    ax.set(xlabel=label, ylim=(len(places) - 0.5, -0.5))
+    ax.grid(color="0.9", lw=0.6)
+    ax.set_axisbelow(True)
+    if (flagged := ~frame["reliable"].to_numpy()).any():
+        across = np.where(np.isfinite(logs), along(logs), ax.get_xlim()[0])
+        marks = mark_flagged(ax, across[flagged], places[flagged])
+        ax.legend(marks, ["not reliable"], frameon=False, fontsize="small")
+    return ax
