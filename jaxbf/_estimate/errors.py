@@ -66,6 +66,14 @@ class Denominator(NamedTuple):
     variance: float
     log_weights: np.ndarray | None
 
+    def first(self, count: int) -> "Denominator":
+        """From so many of its weights. Those of further draws would not cancel."""
+        if self.log_weights is None or not 0 < count < self.log_weights.size:
+            return self
+        kept = self.log_weights[: count // self.log_weights.shape[1]]
+        log_ml = np.logaddexp.reduce(kept.ravel()) - np.log(kept.size)
+        return Denominator(log_ml, self.variance * self.log_weights.size / kept.size, kept)
+
     def in_rows(self, size: int) -> "Denominator":
         """With so many weights to each term."""
         if self.log_weights is None:

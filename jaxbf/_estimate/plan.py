@@ -130,6 +130,14 @@ def share_budget(
     costs = np.zeros(len(sides))
     for task in itertools.chain(*steps):
         costs[task.side] += 2 if task.is_pooled else len(task.cells)
+    dims = [max((part.cells.density.dim for part in side.parts), default=0) for side in sides]
+    for at, side in enumerate(sides):
+        if side.mass:
+            costs[sides.index(side.mass)] *= dims[sides.index(side.mass)] / max(dims[at], 1)
+    # A sum's relative error is at most the largest of its terms', so cases get their side's share.
+    whole_of = {sides.index(case): at for at, side in enumerate(sides) for case in side.cases}
+    costs[list(whole_of)] = 0
     weights = np.sqrt(costs)
     weights = np.minimum(weights, _MAX_WEIGHT * weights.min(where=weights > 0, initial=np.inf))
-    return budget * weights / max(weights.sum(), 1)
+    shares = budget * weights / max(weights.sum(), 1)
+    return shares[[whole_of.get(at, at) for at in range(len(sides))]]

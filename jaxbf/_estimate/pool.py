@@ -110,21 +110,24 @@ class Pool:
         return self._even_out() or is_planned
 
     def _even_out(self) -> bool:
-        """Plan as many draws for each as for any, since errors cancel only draw by draw."""
+        """Plan as many draws for each, and the denominator, as for any: errors cancel by draw."""
         if self.denominator is None:
             return False
         rows = np.append(self.rows[self.sampled], self.denominator.rows)
         paired = [row for row in rows[:-1] if self.anchors.log_weights(row) is not None]
         if self.anchors.log_weights(rows[-1]) is None:
             paired = []
-        return self.anchors.want_as_many(np.array([*paired, rows[-1]]), rows)
+        return self.anchors.want_as_many(np.array([*paired, rows[-1]]), rows[:-1])
 
     def _below(self) -> Denominator | None:
         """The denominator's estimate, if there is a sound one."""
         if self.denominator is None or self.anchors.is_flagged[row := self.denominator.rows[0]]:
             return None
         log_ml, variance = (self.anchors.column(name)[row] for name in ("log_ml", "variance"))
-        return Denominator(log_ml, variance, self.anchors.log_weights(row))
+        found = Denominator(log_ml, variance, self.anchors.log_weights(row))
+        own = map(self.anchors.log_weights, self.rows[self.sampled])
+        sizes = [0 if weights is None else weights.size for weights in own]
+        return found.first(max(sizes)) if all(sizes) else found
 
     def _with_ratios(self, columns: dict[str, Any], variance: np.ndarray) -> dict[str, Any]:
         if (below := self._below()) is None:

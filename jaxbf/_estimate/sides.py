@@ -28,6 +28,8 @@ class Side:
     ----------
     mass
         The side that integrates the prior, where factors are part of that.
+    cases
+        Where a region is integrated piece by piece, the sides of the pieces besides this one.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Side:
     ) -> None:
         self.source, self.name, self.parts = source, name, list(parts)
         self.mass: Side | None = None
+        self.cases: list[Side] = []
         self._job, self._stand_ins = job, dict[tuple[int, int], Part]()
         self.offsets = np.cumsum([0, *(part.cells.size for part in parts)])
         # Rows that no part covers share one last cell.

@@ -225,8 +225,9 @@ class _Solver:
         if self.sides[below].table.size > 1 or not self.sides[below].parts:
             return False
         parts = [(task.side, task.part) for task in tasks if task.side != below]
-        estimators = (self._estimator(*own) for own in sorted([*parts, (below, 0)]))
-        return bool(parts) and all(own == "hierarchy" for own in estimators)
+        # The group effects are looked for once in a density, best where no site is idle.
+        order = sorted([*parts, (below, 0)], key=lambda own: len(self.sides[own[0]].model.fixed))
+        return bool(parts) and all(self._estimator(*own) == "hierarchy" for own in order)
 
     def _estimator(self, side: int, part: int) -> str:
         cells, source = self.sides[side].part_to_sample(part).cells, self.sides[side].source

@@ -1,9 +1,10 @@
 """What is known of one model's cells. Results are made from tables, and checkpoints save them."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -90,6 +91,8 @@ class Table:
         Whether ``log_ml`` has an arbitrary constant.
     mass
         The integral of the prior, where factors are part of that.
+    cases
+        Where a region is integrated piece by piece, the pieces besides this one.
     doubts
         Problems that all cells have.
     priors
@@ -104,6 +107,7 @@ class Table:
     factors: tuple[str, ...] = ()
     is_improper: bool = False
     mass: "Table | None" = None
+    cases: "Sequence[Table]" = ()
     doubts: Problems = ()
     priors: dict[str, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
@@ -164,11 +168,19 @@ class Table:
     @property
     def log_ml(self) -> np.ndarray:
         """Over the rows, with the prior renormalised."""
-        return self.column("log_ml") - (self.mass.log_ml if self.mass else 0)
+        return self._total() - (self.mass.log_ml if self.mass else 0)
 
     @property
     def variance(self) -> np.ndarray:
-        return self.column("variance") + (self.mass.variance if self.mass else 0)
+        own = self.column("variance")
+        if self.cases:
+            shares = [np.exp(x.column("log_ml") - self._total()) for x in (self, *self.cases)]
+            own = np.sum(np.square(shares) * [own, *(x.variance for x in self.cases)], axis=0)
+        return own + (self.mass.variance if self.mass else 0)
+
+    @np.errstate(invalid="ignore")
+    def _total(self) -> np.ndarray:
+        return functools.reduce(np.logaddexp, (x.log_ml for x in self.cases), self.column("log_ml"))
 
     def verdicts(self) -> tuple[np.ndarray, list[Problems]]:
         """The distinct sets of problems, and for each row the index of its own."""
@@ -184,7 +196,7 @@ class Table:
             tuple(Problem(f"prior {code}", f"In its prior: {text}") for code, text in problems)
             for problems in others
         ]
-        return join_verdicts([own, (codes, marked)])
+        return join_verdicts([own, (codes, marked), *(case.verdicts() for case in self.cases)])
 
     def problems_at(self, row: int = 0) -> Problems:
         codes, kinds = self.verdicts()
@@ -204,6 +216,9 @@ class Table:
             "log_ml": float(self.log_ml[0]),
             "mcse": math.sqrt(self.variance[0]),
         }
+        if self.cases:
+            # They would be those of the first piece alone.
+            found.pop("modes", None)
         if self.mass is not None:
             found["log_prior_mass"] = float(self.mass.log_ml[0])
         if self.is_improper:
@@ -221,8 +236,9 @@ def divide(top: Table, bottom: Table) -> tuple[np.ndarray, np.ndarray]:
 
 
 def terms_of(models: Sequence[Term]) -> list[Term]:
-    """Sides or tables, and then those of their priors' masses. Checkpoints number them so."""
-    return [*models, *(mass for model in models if (mass := cast(Any, model).mass))]
+    """Sides or tables, then their priors' masses, then their cases. Checkpoints number them so."""
+    wholes: Any = models
+    return [*models, *(x.mass for x in wholes if x.mass), *(c for x in wholes for c in x.cases)]
 
 
 def join_verdicts(

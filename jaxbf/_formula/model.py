@@ -255,7 +255,7 @@ class FormulaModel(Printable, Model):
         # The priors of JZS follow the predictors.
         fn = other.fn if self.unit else replace(other.fn, priors=self.fn.priors)
         changed = self._replace(fn=fn, dropped_rows=other.dropped_rows, _blocks=other._blocks)
-        return changed._derive([]) if self.region or self.unit else changed
+        return changed._derive([]) if self.unit else changed._replanned()
 
     def _name_priors(self) -> dict[str, str]:
         def with_value(match: re.Match) -> str:

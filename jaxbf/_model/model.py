@@ -84,6 +84,7 @@ class Model:
         self._notes: tuple[str, ...] = ()
         self._restricted: dict[str, Any] = {}
         self._conditions: tuple[Expression, ...] = ()
+        self._case: int | None = None
         self._hidden: frozenset[str] = frozenset()
         self._fixed: dict[str, np.ndarray] = {}
         self._non_centred: frozenset[str] = frozenset()
@@ -164,7 +165,7 @@ class Model:
         changed = self._replace(_inputs=self._inputs | {k: tidy(v) for k, v in values.items()})
         signs = self.region.signs if self.region else {}
         is_turned = any(sign_of(changed._inputs[name]) != sign for name, sign in signs.items())
-        return changed._derive([]) if is_turned else changed
+        return changed._replanned() if is_turned else changed
 
     def fix(self, /, **sites: Any) -> Self:
         """The nested model in which these sites are constants, and their prior terms are gone.
@@ -313,14 +314,19 @@ class Model:
 
         with jax.enable_x64(True):
             derived._derived = derived.read_sites(check)
-            if derived._conditions:
-                derived.region = plan_region(derived, derived._conditions)
-            if factors := derived._factors:
+            if derived._declared:
                 parents = derived.parents()
-                derived._reshaped = ancestors(parents, factors)
+                derived._reshaped = ancestors(parents, derived._declared)
                 # A factor of fixed sites alone is their prior term, and goes with it.
                 derived._dropped = frozenset(n for n in derived._declared if not parents[n])
-        return derived
+        return derived._replanned()
+
+    def _replanned(self) -> Self:
+        if not self._conditions:
+            return self
+        with jax.enable_x64(True):
+            region = plan_region(self._replace(region=None), self._conditions)
+        return self._replace(region=region.only(self._case))
 
     @property
     def _factors(self) -> frozenset[str]:
@@ -335,6 +341,17 @@ class Model:
     def conditions(self) -> tuple[str, ...]:
         """Internal: the conditions of `restrict`, as text."""
         return tuple(" ".join(own.text.split()) for own in self._conditions)
+
+    def cases(self) -> list[Self]:
+        """Internal: a model for each piece of its region, if none of them can be empty."""
+        region = self.region
+        if not (region and region.can_split):
+            return [self]
+        return [self._replace(_case=at, region=region.only(at)) for at in range(len(region.cases))]
+
+    def all_cases(self) -> Self:
+        """Internal: the model that this is one of the `cases` of."""
+        return self if self._case is None else self._replace(_case=None)._replanned()
 
     def unconditioned(self) -> Self:
         """Internal: the model without those conditions."""
@@ -402,7 +419,7 @@ class Model:
     def non_centring(self, sites: Iterable[str]) -> Self:
         """Internal: the same model, with these sites sampled as offsets in units of their scale."""
         changed = self._replace(_non_centred=self._non_centred | set(sites))
-        return changed._derive([]) if self.region else changed
+        return changed._replanned()
 
     def describe_priors(self) -> dict[str, str]:
         """Internal: each parameter's prior, or its fixed value, as text."""

@@ -40,13 +40,15 @@ def _cell_files(folder: Path) -> list[Path]:
 def _lay_out(table: Table) -> dict[str, Any]:
     names = "name", "cell_of_row", "methods", "factors", "is_improper", "doubts", "priors"
     return {name: getattr(table, name) for name in names} | {
-        "mass": table.mass and _lay_out(table.mass)
+        "mass": table.mass and _lay_out(table.mass),
+        "cases": [_lay_out(case) for case in table.cases],
     }
 
 
 def _blank(layout: dict[str, Any]) -> Table:
     table = Table(**layout)
     table.mass = layout["mass"] and _blank(layout["mass"])
+    table.cases = [_blank(case) for case in layout.get("cases", ())]
     return table
 
 

@@ -83,7 +83,7 @@ def effects(
         settings = job.provenance["settings"] | {"share_draws": bool(share_draws)}
 
     log_ratios, variances = map(np.array, zip(*(divide(x, tables[0]) for x in tables), strict=True))
-    log_ratios[0], variances[0] = 0 * tables[0].log_ml, 0
+    log_ratios[0], variances[0] = np.abs(0 * tables[0].log_ml), 0
     compared = [_compared(has_term, at, average) for at in range(len(terms))]
     found = [_inclusion(tables, log_ratios, variances, *own) for own in compared]
 

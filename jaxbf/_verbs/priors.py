@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxbf._checks import OUT_OF_TIME, judge, undefined_priors
 from jaxbf._errors import ModelError
+from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.sides import Side
 from jaxbf._estimate.steps import solve
 from jaxbf._estimate.table import Table
+from jaxbf._estimators import policy
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.modes import starts
 from jaxbf._model import Model, Part
@@ -44,6 +46,7 @@ def _split_declared(model: Model) -> tuple[set[str], set[str]]:
 
 def prior_of(model: Model) -> Model | None:
     """The part of a model's prior that has to be renormalised, if there is one."""
+    model = model.all_cases()
     if model.region and model.unit and model.unit not in model.fixed:
         # The region's mass is the same at every value of the unit.
         model = model.fix(**{model.unit: 1.0})
@@ -55,6 +58,29 @@ def mass_of(job: Job, side: Side) -> Side | None:
     """The side that integrates a prior with its declared factors, if it has any."""
     parts = [own for part in side.parts if (m := prior_of(part.model)) for own in part.for_model(m)]
     return _side_of(job, side, parts, len(side.table.cell_of_row)) if parts else None
+
+
+def split_into_cases(job: Job, side: Side) -> Side:
+    """A large model's side, as one for each piece of its region. Each then has a single mode."""
+    if not side.parts or isinstance(side.source, Fit):
+        return side
+    if side.parts[0].cells.density.dim <= policy.SMALL_DIM:
+        return side
+    by_part = [part.model.cases() for part in side.parts]
+    if len(by_part[0]) == 1 or len(set(map(len, by_part))) > 1:
+        return side
+    first, *others = (
+        [
+            own
+            for part, model in zip(side.parts, models, strict=True)
+            for own in part.for_model(model)
+        ]
+        for models in zip(*by_part, strict=True)
+    )
+    whole = Side(job, side.model, side.name, first, len(side.table.cell_of_row))
+    whole.cases = [_side_of(job, side, own, len(side.table.cell_of_row)) for own in others]
+    whole.table.cases = [case.table for case in whole.cases]
+    return whole
 
 
 def require_region(job: Job, mass: Side) -> None:

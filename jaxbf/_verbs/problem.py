@@ -22,7 +22,13 @@ from jaxbf._model import Part, describe_pair, trace_models
 from jaxbf._model.cells import Dataset
 from jaxbf._model.wording import brief
 from jaxbf._verbs.defaults import Priors, require_stated_priors
-from jaxbf._verbs.priors import mass_of, require_normalised, require_region, require_shared_improper
+from jaxbf._verbs.priors import (
+    mass_of,
+    require_normalised,
+    require_region,
+    require_shared_improper,
+    split_into_cases,
+)
 from jaxbf.results import MarginalLikelihood
 
 
@@ -41,7 +47,7 @@ def set_up(
     take is flagged, not refused. With ``is_nested`` all are the first with some sites fixed, and
     share its programs.
     """
-    sides = _trace(job, sources, columns, names, is_nested)
+    sides = [split_into_cases(job, x) for x in _trace(job, sources, columns, names, is_nested)]
     alike = grouped((p.cells for side in sides for p in side.parts), lambda cells: cells.density)
     job.expect_cells(
         max((sum(1 if share_draws else c.size for c in own) for own in alike), default=1)

@@ -15,7 +15,7 @@ from jaxbf._model.expressions import NAME, Expression, parse_expression, require
 MAX_COMPARISONS, MAX_CASES = 128, 32
 _MAX_ABSOLUTES = 4
 _SYMBOLS = {"&": " and ", "&&": " and ", "|": " or ", "||": " or ", "!": " not ", "~": " not "}
-_SYMBOLS |= {"=": "==", "==": "==", "<": "<", "<=": "<", ">": ">", ">=": ">", "[": "[", "]": "]"}
+_SYMBOLS |= {"=": "==", "==": "==", "<": "<", "<=": "<=", ">": ">", ">=": ">=", "[": "[", "]": "]"}
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"}
 _FUNCTIONS = "abs", "exp", "log", "sqrt"
 _GRAMMAR = (
@@ -29,7 +29,8 @@ class Node:
     """A scalar, or a statement about scalars.
 
     A scalar is a ``number``, a ``name`` with a flat index, an ``entry`` of the vector of
-    parameters, or an operator or function of scalars. A statement is that a scalar is ``positive``
+    parameters, or an operator or function of scalars. One that is marked ``inclusive`` counts as
+    positive at 0 too. A statement is that a scalar is ``positive``
     or ``zero``, or that ``all`` or ``any`` of some statements hold.
     """
 
@@ -60,6 +61,8 @@ def evaluate(tree: Node, leaf_fn: Callable[[Node], Any], xp: Any, memo: dict[Nod
         values = [evaluate(child, leaf_fn, xp, memo) for child in tree.children]
         if not values:
             memo[tree] = tree.parts[0] if tree.kind == "number" else leaf_fn(tree)
+        elif tree.kind == "inclusive":
+            memo[tree] = values[0] + 1e-300
         elif tree.kind == "positive":
             memo[tree] = xp.where(values[0] > 0, 0, xp.nan_to_num(xp.abs(values[0]), nan=1) + 1e-99)
         elif tree.kind in ("all", "any"):
@@ -152,7 +155,8 @@ def read_statements(
             raise fail(f"a comparison is missing. {_GRAMMAR}")
         sides, found = [scalars(side) for side in (part.left, *part.comparators)], []
         for sign, pair in zip(part.ops, itertools.pairwise(sides), strict=True):
-            gaps = each("sub", *(pair[::-1] if isinstance(sign, ast.Lt) else pair))
+            gaps = each("sub", *(pair[::-1] if isinstance(sign, ast.Lt | ast.LtE) else pair))
+            gaps = each("inclusive", gaps) if isinstance(sign, ast.LtE | ast.GtE) else gaps
             found += [*each("zero" if isinstance(sign, ast.Eq) else "positive", gaps).flat]
         if not found:
             raise fail("an array has no entries. Check the model's inputs.")
@@ -193,9 +197,12 @@ def _degree(tree: Node, sites: Collection[str]) -> int:
 
 
 def negate(statement: Node) -> Node:
-    """The opposite statement, apart from the boundary. An equality is left as it is."""
+    """The opposite statement. An equality is left as it is."""
     if statement.kind == "positive":
-        return node("positive", node("neg", *statement.parts))
+        (scalar,) = statement.parts
+        if scalar.kind == "inclusive":
+            return node("positive", node("neg", *scalar.parts))
+        return node("positive", node("inclusive", node("neg", scalar)))
     if statement.kind == "zero":
         return statement
     return node("any" if statement.kind == "all" else "all", *map(negate, statement.parts))
@@ -244,7 +251,7 @@ def _without_absolutes(tree: Node, positive: Collection[str]) -> list[list[Node]
     either = [_without_absolutes(_replaced(tree, absolutes[0], x), positive) for x in signed]
     if _direction(tree, absolutes[0], positive) < 0:
         return _crossed(either)
-    pairs = zip(signed, either, strict=True)
+    pairs = zip([node("inclusive", signed[0]), signed[1]], either, strict=True)
     return [case for x, own in pairs for case in _crossed([_without_absolutes(x, positive), own])]
 
 
@@ -260,7 +267,7 @@ def _direction(tree: Node, inner: Node, positive: Collection[str]) -> int:
         return 1
     at = next(at for at, child in enumerate(tree.children) if inner in child.walk())
     sign, other = _direction(tree.children[at], inner, positive), tree.children[at - 1]
-    if tree.kind in ("add", "sub", "neg", "pos"):
+    if tree.kind in ("add", "sub", "neg", "pos", "inclusive"):
         return -sign if (tree.kind, at) in (("neg", 0), ("sub", 1)) else sign
     is_positive = other.kind == "number" or (other.kind == "name" and other.parts[0] in positive)
     return sign * (is_positive and (tree.kind == "mul" or (tree.kind, at) == ("truediv", 0)))

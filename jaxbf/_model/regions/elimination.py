@@ -81,18 +81,32 @@ class Probes:
     def __init__(self, entries: Sequence[int], leaf_fn: Callable[[Node], np.ndarray]) -> None:
         self._entries, self._leaf_fn = entries, leaf_fn
         self._memo: dict[Node, np.ndarray] = {}
+        self._magnitudes: dict[Node, Any] = {}
         self._shapes: dict[Node, _Shape] = {}
         places = [leaf_fn(node("entry", entry)) for entry in entries]
         self._size = leaf_fn(node("entry", 0)).shape
         self._moves = [x[1 + 2 * at :][:2] - x[0] for at, x in enumerate(places)]
 
-    def shape(self, tree: Node, rounding: Any = None) -> _Shape:
+    def _magnitude(self, tree: Node) -> Any:
+        """What a scalar would be if none of its terms cancelled."""
+        if tree not in self._magnitudes:
+            parts = [self._magnitude(child) for child in tree.children]
+            found = np.abs(self._memo[tree])
+            if tree.kind in ("add", "sub", "neg", "pos", "abs", "inclusive"):
+                found = sum(parts)
+            elif tree.kind == "mul":
+                found = parts[0] * parts[1]
+            elif tree.kind == "truediv":
+                found = parts[0] * parts[1] / self._memo[tree.children[1]] ** 2
+            self._magnitudes[tree] = found
+        return self._magnitudes[tree]
+
+    def shape(self, tree: Node) -> _Shape:
         if tree in self._shapes:
             return self._shapes[tree]
         values = np.broadcast_to(evaluate(tree, self._leaf_fn, np, self._memo), self._size)
-        if rounding is None:
-            rounding = _ROUNDING * sum(np.abs(self._memo[x]) for x in (tree, *tree.children))
-        rounding, slopes = np.broadcast_to(rounding, self._size), dict[int, np.ndarray | None]()
+        rounding = np.broadcast_to(_ROUNDING * self._magnitude(tree), self._size)
+        slopes = dict[int, np.ndarray | None]()
         for at, (entry, moves) in enumerate(zip(self._entries, self._moves, strict=True)):
             moved, noise = values[1 + 2 * at :][:2], rounding[0] + rounding[1 + 2 * at :][:2]
             changes, is_finite = moved - values[0], np.isfinite(values[0])
@@ -113,14 +127,16 @@ class Probes:
         assert slopes is not None
         return Bound(tree, float(np.sign(np.nanmedian(slopes))), _constant(slopes))
 
-    def cancel(self, tree: Node, other: Node, entry: int) -> Node | None:
+    def cancel(self, tree: Node, other: Node, entry: int, is_equality: bool = False) -> Node | None:
         """A scalar plus the multiple of another that takes an entry out of it, if one does."""
         own, theirs = self.shape(tree), self.shape(other)
         top, bottom = own.slopes[entry], theirs.slopes[entry]
         if top is None or bottom is None or (ratio := _constant(top / bottom)) is None:
             return None
         found = node("sub", tree, node("mul", number(ratio), other))
-        self.shape(found, own.rounding + abs(ratio) * theirs.rounding).slopes.pop(entry, None)
+        # Only an equality leaves a comparison that its boundary can meet.
+        found = node("inclusive", found) if is_equality and tree.kind == "inclusive" else found
+        self.shape(found).slopes.pop(entry, None)
         return found
 
     def are_alike(self, tree: Node, other: Node) -> bool:
@@ -171,10 +187,7 @@ def eliminate(
         for trees in (pending, rows):
             for tree in moved_by(entry, trees):
                 trees.remove(tree)
-                reduced = probes.cancel(tree, first, entry)
-                # A parameter may be pinned on the edge of its own support.
-                if reduced and tree in boxes and not probes.shape(reduced).slopes:
-                    reduced = node("add", reduced, number(1e-300))
+                reduced = probes.cancel(tree, first, entry, is_equality=True)
                 (trees if reduced else walls).append(reduced or tree)
 
     def cost(entry: int) -> tuple:
@@ -239,7 +252,7 @@ def _settled(probes: Probes, case: Case) -> Case | None:
         values, rounding = (own[0] for own in probes.shape(tree)[:2])
         if np.all(np.abs(values - values[rounding.argmin()]) <= 2 * rounding):
             least = rounding.argmin()
-            if not values[least] > rounding[least]:
+            if not values[least] > rounding[least] * (-1 if tree.kind == "inclusive" else 1):
                 return None
         elif np.isnan(values).all():
             return None

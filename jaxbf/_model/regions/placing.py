@@ -107,6 +107,15 @@ class Region(NamedTuple):
         return any([self.walls, *(c.walls for c in self.cases), *(s.may_close for s in steps)])
 
     @property
+    def can_split(self) -> bool:
+        """Whether there are several cases, and none of them can be empty."""
+        return len(self.cases) > 1 and not (self.has_walls or any(c.provisos for c in self.cases))
+
+    def only(self, case: int | None) -> "Region":
+        """One of its cases, or with ``None`` all."""
+        return self if case is None else self._replace(cases=(self.cases[case],))
+
+    @property
     def box(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = (np.concatenate([x[at] for x in self.charts.values()]) for at in (2, 3))
         return low, high
@@ -221,14 +230,17 @@ class Region(NamedTuple):
             entries = entries.at[own].add(moves @ gaps)
         unmet = _violation(_positive(case.provisos), leaf_fn(jnp.asarray(first)))
         violation += unmet + _violation(_positive(case.walls), leaf_fn(entries))
+        has_signs &= ~jnp.isnan(entries).any()
         return _Placed(entries, log_jacobians, violation, unmet == 0, has_signs)
 
 
 def anchors(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two values of each entry within its own bounds."""
-    edge = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high, -1))
+    edge = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high, 0))
     unit = np.where(np.isfinite(high - low), (high - low) / 4, np.where(high < np.inf, -1, 1))
-    return edge + unit, edge + 2 * unit
+    # Next to 0 rounding costs nothing, and at unlike values no divisor vanishes.
+    near = np.where(np.isinf(low) & np.isinf(high), 1e-30, 1) * (1 + np.sin(range(len(low))) / 3)
+    return edge + near * unit, edge + 2 * unit
 
 
 def _solve(step: Step, entries: Any, first: float, second: float, leaf_fn: Callable) -> tuple:

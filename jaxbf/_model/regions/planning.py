@@ -199,6 +199,8 @@ def _solve(
     probes = Probes(entries, leaf_fn)
     boxes = [node("sub", node("entry", at), number(low[at])) for at in entries if low[at] > -np.inf]
     boxes += [node("sub", number(high[j]), node("entry", j)) for j in entries if high[j] < np.inf]
+    # A parameter may be pinned on the edge of its own support.
+    boxes = [node("inclusive", box) for box in boxes]
     margins = [node("name", MARGINS, at) for at in range(num_margins)]
     solved = (eliminate(probes, equalities, [*case, *margins], boxes) for case in cases)
     return region._replace(cases=tuple(case for case in solved if case is not None))
