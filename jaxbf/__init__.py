@@ -9,6 +9,7 @@ from jaxbf._model import Model
 from jaxbf._settings import NUTS, Bridge, Thermodynamic
 from jaxbf._sweep import calibrate, design_analysis, effects, load, sensitivity
 from jaxbf._verbs.savage_dickey import savage_dickey
+from jaxbf._verbs.simulation import simulate
 from jaxbf._verbs.verbs import bayes_factor, compare, marginal_likelihood
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ __all__ = [
     "plot",
     "savage_dickey",
     "sensitivity",
+    "simulate",
 ]
 
 

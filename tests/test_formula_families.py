@@ -81,7 +81,7 @@ def wide_prior(s):
     return dist.Normal(0, 10 * s)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name in BRMS_CASES])
 def test_a_pickled_model_is_the_same_model(family):
     response = BRMS_CASES[family][0].partition("~")[0]
     priors = {

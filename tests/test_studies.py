@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxbf as bf
 from jaxbf._estimators.job import open_job
-from jaxbf._sweep.simulating import simulate
+from jaxbf._verbs.simulation import draw_data
 from tests.oracles import Y, agrees, normal_mean, normal_mean_log_ml
 
 FULL = bf.Model(normal_mean)
@@ -36,7 +36,7 @@ def exact_log_bf(datasets, scale=1.0):
 
 def draw(source, count=4000):
     with open_job(None, 0, False) as job:
-        return simulate(job, source, np.random.default_rng(0).integers(2**32, size=(count, 2)))
+        return draw_data(job, source, np.random.default_rng(0).integers(2**32, size=(count, 2)))
 
 
 def test_calibration_matches_the_closed_form_and_passes(tmp_path):

@@ -1,31 +1,26 @@
 """`formula`: a brms-style mixed model, as a `Model`."""
 
 import functools
-import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import numpy as np
 
-from jaxbf._errors import ModelError
+from jaxbf._errors import ModelError, suggest
 from jaxbf._formula import jzs
-from jaxbf._formula.contrasts import Basis
-from jaxbf._formula.design import Designer, Effect, Grouping
-from jaxbf._formula.hints import Aliases
-from jaxbf._formula.likelihood.collapsed import cross_products
+from jaxbf._formula.design import Designer
 from jaxbf._formula.likelihood.families import FAMILIES, default_priors, read_family
-from jaxbf._formula.likelihood.layout import lay_out
-from jaxbf._formula.mixed import MixedModel, correlation_site
-from jaxbf._formula.model import FormulaModel
-from jaxbf._formula.priors import Parameter, assign_priors
+from jaxbf._formula.mixed import MixedModel
+from jaxbf._formula.model import FormulaModel, Source
+from jaxbf._formula.predictors import Predictor, list_aliases
+from jaxbf._formula.priors import Parameter, as_thresholds, assign_priors
+from jaxbf._formula.response import Response, read_response
 from jaxbf._formula.syntax import Syntax, parse_formula
-from jaxbf._model.expressions import parse_expression
 
 
 def formula(
-    text: str,
+    text: str | Sequence[str],
     data: Any,
     *,
     family: str = "gaussian",
@@ -39,13 +34,15 @@ def formula(
     Parameters
     ----------
     text
-        Such as ``"RT ~ so + (1 + so | subj) + (1 | item)"``.
+        Such as ``"RT ~ so + (1 + so | subj) + (1 | item)"``. The response may have ``trials()``,
+        ``se()``, ``cens()`` and ``trunc()``. Formulas for the family's other parameters follow in
+        a list, or after commas: ``"y ~ x, sigma ~ x"``.
     data
         A pandas, polars or Arrow table. Rows with a missing value in a column that the formula
         uses are dropped, with a warning.
     family
-        ``gaussian``, ``lognormal``, ``shifted_lognormal``, ``student``, ``bernoulli``,
-        ``binomial``, ``poisson`` or ``negbinomial``.
+        ``gaussian``, ``lognormal``, ``shifted_lognormal``, ``student``, ``exgaussian``, ``gamma``,
+        ``beta``, ``bernoulli``, ``binomial``, ``cumulative``, ``poisson`` or ``negbinomial``.
     priors
         By class (``"sd"``), group (``"sd_subj"``), term (``"b_cond"``) or parameter
         (``"sd_subj__so"``, ``"b_so"``): a string such as ``"normal(0, effect_sd, lb=0)"``, a
@@ -55,7 +52,7 @@ def formula(
     inputs
         Values for the names that the priors use. A grid can vary any of them.
     link
-        ``"probit"`` for binary data; the default is brms's.
+        ``"probit"`` in place of a logit; the default is brms's.
     contrasts
         For a factor's column: ``"treatment"`` (the default), ``"sum"``, ``"sdif"`` (successive
         differences), ``"helmert"``, ``"poly"``, ``"orthonormal"``, or a matrix with a row for each
@@ -78,80 +75,60 @@ def formula(
                 f"{option} must be a dictionary with names as its keys, but is {value!r}."
                 + ' It can also be "jzs".' * (option == "priors")
             )
+    if isinstance(text, list | tuple) and all(isinstance(own, str) for own in text):
+        text = ", ".join(text)
     syntax, (name, link) = parse_formula(text), read_family(family, link)
     if is_jzs:
         jzs.require_jzs_form(syntax, name, contrasts or {})
+    _require_form(syntax, name)
     designer = Designer(syntax, data, contrasts or {}, is_jzs)
-    table, (y, trials) = designer.table, _read_response(designer, syntax, name)
-    offset = sum(
-        (designer.numbers(term, "offset") for term in syntax.offsets), np.zeros(table.size)
-    )
-    is_centred = () in syntax.terms
-    # brms codes factors as beside an intercept after 0 + Intercept, though not inside a bar.
-    design = designer.design(
-        syntax.terms, is_centred or any("Intercept" in t for t in syntax.terms)
-    )
-    columns, groupings = design.columns, designer.groupings(syntax.bars)
+    source, table = Source(designer, syntax, name), designer.table
+    response = read_response(designer, syntax, name)
+    mean, *others = predictors = source.predictors(designer)
     options = {key: dict(value or {}) for key, value in options.items()}
     options["contrasts"] = designer.used_contrasts()
-    coefficients = tuple(c if c == "Intercept" and is_centred else f"b_{c}" for c in columns)
-    fixed = np.column_stack([np.zeros((table.size, 0)), *columns.values()])
-    centres = np.array([is_centred * fixed[:, at].mean() * (at > 0) for at in range(len(columns))])
-    fixed = fixed - centres
-    parameters = _parameters(coefficients, groupings, default_priors(FAMILIES[name], y, offset))
-    aliases, blocks = _aliases(parameters, design.effects, groupings), []
-    linked = (np.log(y) if name == "lognormal" else y) - offset
+    parameters = _list_parameters(name, response, predictors)
+    aliases, blocks = list_aliases(parameters, predictors), []
     if is_jzs:
-        blocks = jzs.find_blocks(design.effects, dict(zip(coefficients, fixed.T, strict=True)))
-        assigned, options["priors"] = jzs.jzs_priors(coefficients, blocks, groupings, linked), "jzs"
-        inputs = jzs.read_scales(inputs or {}, blocks, groupings)
+        columns = dict(zip(mean.coefficients, mean.fixed.T, strict=True))
+        blocks, options["priors"] = jzs.find_blocks(mean.effects, columns), "jzs"
+        assigned = jzs.jzs_priors(mean, blocks, response.y, name == "lognormal")
+        inputs = jzs.read_scales(inputs or {}, blocks, mean.groupings)
     else:
         assigned = assign_priors(parameters, given or {}, list(inputs or {}), aliases)
+    if name == "cumulative":
+        assigned["Intercept"] = as_thresholds(assigned["Intercept"], len(response.categories) - 1)
 
-    by_size = tuple(sorted(groupings, key=lambda grouping: -grouping.size))
-    sums = None
-    if name in ("gaussian", "lognormal"):
-        sums = cross_products(linked, fixed, by_size)
-    # The brackets keep the response's site apart from every parameter's.
-    site = f"({syntax.response})"
+    own_form = FAMILIES[name].probit if link == "probit" else None
     fn = MixedModel(
-        FAMILIES[name],
-        link,
-        site,
-        y,
-        trials,
-        offset,
-        coefficients,
-        fixed,
-        centres,
-        by_size,
+        own_form or FAMILIES[name],
+        "identity" if own_form else link,
+        # The brackets keep the response's site apart from every parameter's.
+        f"({syntax.response})",
+        response.y,
+        response.trials,
+        mean.offset,
+        mean.coefficients,
+        mean.fixed,
+        mean.centres,
+        tuple(sorted(mean.groupings, key=lambda grouping: -grouping.size)),
         assigned,
-        sums,
-        None if sums else lay_out(fixed, offset, by_size, bool(FAMILIES[name].merging)),
-    )
-    model = FormulaModel(fn, **(inputs or {})).named(" ".join(text.split()))
+        None,
+        None,
+        response.recording,
+        tuple(others),
+        response.categories,
+    ).arranged()
+    model = FormulaModel(fn, **(inputs or {})).named(" ".join(str(text).split()))
     model.may_read_types = any(map(callable, (given or {}).values()))
     model._build_fn = functools.partial(formula, text, family=family, link=link, **options)
-    model._aliases, model._effects, model._blocks = aliases, design.effects, tuple(blocks)
+    model._source, model._aliases, model._blocks = source, aliases, tuple(blocks)
+    model._effects = tuple(effect for own in predictors for effect in own.effects)
+    model._bases = tuple(basis for own in predictors for basis in own.bases)
     if is_jzs:
         model.unit, model._improper = "sigma", frozenset(assigned.keys() & {"Intercept", "sigma"})
-    model._bases = tuple(Basis(b.column, tuple(f"b_{n}" for n in b.names)) for b in design.bases)
     model.num_dropped, model.dropped_rows = table.num_dropped, table.dropped
-    dropped = f" ({table.num_dropped:,} dropped for missing values)" if table.num_dropped else ""
-    integrated = [] if sums is None else by_size if sums.num_integrated else by_size[:1]
-    model._facts = [
-        ("family", f"{name}, {link} link"),
-        ("rows", f"{table.size:,}{dropped}"),
-        *(
-            (
-                g.name,
-                f"{len(g.factor.levels):,} levels"
-                + ", integrated out" * any(g is i for i in integrated),
-            )
-            for g in groupings
-        ),
-        *designer.describe_codings(),
-    ]
+    model._facts = [("family", f"{name}, {link} link"), *_describe(fn, predictors, designer)]
     with jax.enable_x64(True):
         model.read_sites(lambda *_: None)
         for basis in () if is_jzs else model._bases:
@@ -164,69 +141,53 @@ def formula(
     return model
 
 
-def _read_response(designer: Designer, syntax: Syntax, family: str) -> tuple[np.ndarray, Any]:
-    table, column = designer.table, parse_expression(syntax.response).name
-    if (syntax.trials is None) == (family == "binomial"):
+def _require_form(syntax: Syntax, family: str) -> None:
+    if family == "cumulative" and () not in syntax.terms:
         raise ModelError(
-            "Write the response as successes | trials(n) for the binomial family, and for no other."
+            "The thresholds of the cumulative family are its intercepts, and cannot be removed. "
+            "Leave 0 + or - 1 out of the formula."
         )
-    trials = None if syntax.trials is None else designer.numbers(syntax.trials, "trials")
-    if trials is not None and np.any(trials % 1):
-        raise ModelError(f"{syntax.trials} must be whole numbers.")
-    if (
-        family == "bernoulli"
-        and column
-        and not table.is_numeric(column)
-        and len(table.factor(column).levels) == 2
-    ):
-        y = table.factor(column).codes.astype(float)
-    else:
-        y = np.array(designer.numbers(syntax.response))
-    rule, holds = FAMILIES[family].support
-    if (bad := np.flatnonzero(~holds(y, trials))).size:
-        raise ModelError(
-            f"The response {syntax.response!r} is {y[bad[0]]:g} in {table.row(bad[0])}, but for "
-            f"the {family} family it must be {rule} ({bad.size:,} rows are not). Correct the "
-            "data, or choose another family."
-        )
-    return y, trials
+    known = [name for name in FAMILIES[family].extras if name not in ("ndt", "Intercept")]
+    names = [own.response for own in syntax.others]
+    for own in syntax.others:
+        if own.response not in known or own.additions or names.count(own.response) > 1:
+            raise ModelError(
+                f"A formula for {own.response!r} is not supported here. There is one response, and "
+                f"at most one formula for each other parameter of the {family} family. "
+                f"{suggest(own.response, known)}"
+            )
 
 
-def _parameters(
-    coefficients: Sequence[str], groupings: Sequence[Grouping], defaults: dict[str, Parameter]
+def _list_parameters(
+    family: str, response: Response, predictors: Sequence[Predictor]
 ) -> dict[str, Parameter]:
-    intercept, sd = defaults.pop("Intercept"), defaults.pop("sd")
-    parameters = {
-        name: intercept if name == "Intercept" else Parameter((name, "b"), None)
-        for name in coefficients
-    }
-    for grouping in groupings:
-        for site in grouping.scales:
-            parameters[site] = sd._replace(keys=(site, f"sd_{grouping.name}", "sd"))
-        for columns in grouping.correlated:
-            keys = "__".join([f"cor_{grouping.name}", *columns]), f"cor_{grouping.name}", "cor"
-            parameters[correlation_site(grouping, columns)] = Parameter(keys, "lkj(1)")
-    return parameters | defaults
+    defaults = default_priors(FAMILIES[family], response.y, predictors[0].offset)
+    absent = {own.owner for own in predictors}
+    if response.lacks_sigma and "sigma" in absent:
+        raise ModelError("With se(), there is no sigma to predict. Write se(column, sigma = TRUE).")
+    absent |= {"sigma"} if response.lacks_sigma else set()
+    found: dict[str, Parameter] = {}
+    for predictor in predictors:
+        own = predictor.parameters(defaults)
+        if clashes := found.keys() & {*own, f"b_{predictor.owner}"}:
+            raise ModelError(f"Two parameters get the name {clashes.pop()!r}. Rename that column.")
+        found |= own
+    return found | {name: defaults[name] for name in FAMILIES[family].extras if name not in absent}
 
 
-def _aliases(
-    parameters: Mapping[str, Parameter],
-    effects: Sequence[Effect],
-    groupings: Sequence[Grouping],
-) -> Aliases:
-    covered: dict[str, list[str]] = {}
-    for name, parameter in parameters.items():
-        for key in parameter.keys:
-            covered.setdefault(key, []).append(name)
-    terms = {f"b_{label}": own.coefficients for own in effects for label in own.labels}
-    for g in groupings:
-        scales = dict(zip(g.columns, g.scales, strict=True))
-        for effect, label in ((own, label) for own in g.effects for label in own.labels):
-            terms[f"sd_{g.name}__{label}"] = tuple(dict.fromkeys(scales[c] for c in effect.columns))
-    covered |= {name: list(own) for name, own in terms.items() if name not in covered}
-    for grouping in groupings:
-        for columns in grouping.correlated:
-            for pair in itertools.combinations(columns, 2):
-                site = correlation_site(grouping, columns)
-                covered.setdefault(correlation_site(grouping, pair), [site])
-    return Aliases(covered, terms)
+def _describe(
+    fn: MixedModel, predictors: Sequence[Predictor], designer: Designer
+) -> list[tuple[str, str]]:
+    table, sums = designer.table, fn.sums
+    dropped = f" ({table.num_dropped:,} dropped for missing values)" if table.num_dropped else ""
+    facts = [("rows", f"{table.size:,}{dropped}")]
+    if fn.recording.censoring is not None:
+        facts.append(("censored", f"{(fn.recording.censoring.codes != 0).sum():,} rows"))
+    if "Intercept" in fn.family.extras:
+        facts.append(("categories", " < ".join(fn.categories)))
+    count = 0 if sums is None else len(fn.groupings) if sums.num_integrated else 1
+    integrated = [g.name for g in fn.groupings[:count]]
+    groups = {g.name: len(g.factor.levels) for own in predictors for g in own.groupings}
+    for name, count in groups.items():
+        facts.append((name, f"{count:,} levels" + ", integrated out" * (name in integrated)))
+    return facts + designer.describe_codings()

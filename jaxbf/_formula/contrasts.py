@@ -16,16 +16,17 @@ from jaxbf._formula.hints import spell_call
 from jaxbf._formula.priors import Prior
 
 
-def orthogonal_polynomials(values: np.ndarray, degree: int) -> np.ndarray:
-    """Orthonormal (row, degree) columns, each with a positive leading coefficient, as R's poly."""
-    centred = values - values.mean()
-    basis = np.full((len(values), 1), len(values) ** -0.5)
+def orthogonal_polynomials(values: np.ndarray, degree: int, count: int | None = None) -> np.ndarray:
+    """(row, degree) columns as R's poly, which are orthonormal over the first ``count`` rows."""
+    own = slice(count)
+    centred = values - values[own].mean()
+    basis = np.full((len(values), 1), len(values[own]) ** -0.5)
     for _ in range(degree):
         column = centred * basis[:, -1]
         # A second pass removes what rounding left of the lower powers.
         for _ in range(2):
-            column = column - basis @ (column @ basis)
-        basis = np.column_stack([basis, column / np.linalg.norm(column)])
+            column = column - basis @ (column[own] @ basis[own])
+        basis = np.column_stack([basis, column / np.linalg.norm(column[own])])
     return basis[:, 1:]
 
 

@@ -1,9 +1,10 @@
 """Design matrices by R's rules, under brms's names."""
 
+import copy
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,20 +26,22 @@ MAX_GROUP_COLUMNS = 20
 _AS_FACTOR = ("C", "factor", "as.factor")
 
 
-def _center(values: Any) -> Any:
-    known = ~np.isnan(values)
-    return values - np.sum(values, where=known) / np.sum(known)
+def _center(values: Any, count: int | None) -> Any:
+    own = np.ravel(values)[:count]
+    return values - np.nansum(own) / np.sum(~np.isnan(own))
 
 
-def _scale(values: Any) -> Any:
-    centred = _center(values)
-    return centred / np.sqrt(np.nansum(centred**2) / (np.sum(~np.isnan(values)) - 1))
+def _scale(values: Any, count: int | None) -> Any:
+    own = np.ravel(centred := _center(values, count))[:count]
+    return centred / np.sqrt(np.nansum(own**2) / (np.sum(~np.isnan(own)) - 1))
 
 
-_ELEMENTWISE = "log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos"
-_FUNCTIONS = Functions(
-    {name: getattr(np, name) for name in _ELEMENTWISE}, I=lambda x: x, scale=_scale, center=_center
-)
+def _functions(count: int | None = None) -> Functions:
+    """Those of formulas. Means and spreads are those of the first ``count`` values."""
+    names = "log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos"
+    found = Functions({name: getattr(np, name) for name in names}, I=lambda x: x)
+    found.update(scale=lambda x: _scale(x, count), center=lambda x: _center(x, count))
+    return found
 
 
 class Effect(NamedTuple):
@@ -89,6 +92,12 @@ class Grouping(NamedTuple):
     correlated: tuple[tuple[str, ...], ...]
     effects: tuple[Effect, ...]
     scales: tuple[str, ...]
+    owner: str = ""
+
+    @property
+    def label(self) -> str:
+        """In the names of its effects. The ``owner`` is what it predicts, if not the mean."""
+        return f"{self.name}__{self.owner}" if self.owner else self.name
 
     @property
     def matrix(self) -> np.ndarray:
@@ -139,13 +148,23 @@ class Designer:
         self, syntax: Syntax, data: Any, contrasts: Mapping[str, str], is_jzs: bool = False
     ) -> None:
         self._is_jzs = is_jzs
-        terms = [*syntax.terms, *(term for bar in syntax.bars for term in (*bar.terms, bar.group))]
-        texts = [syntax.response, *filter(None, [syntax.trials]), *syntax.offsets]
+        self._origin: Designer | None = None
+        formulas = [syntax, *syntax.others]
+        terms = [term for own in formulas for term in own.terms]
+        terms += [x for own in formulas for bar in own.bars for x in (*bar.terms, bar.group)]
+        texts = [syntax.response, *(text for own in formulas for text in own.offsets)]
         texts += [text for term in terms for text in term if text != "Intercept"]
-        self.table = Table(data, _columns_of(texts))
-        on_the_right = set(_columns_of(texts[1:]))
+        added = {
+            (name, key): [own for own in _columns_in(expression) if own != "Inf"]
+            for name, arguments in syntax.additions.items()
+            for key, expression in arguments.items()
+            if key != "sigma"
+        }
+        ends, codes = (added.pop(("cens", key), []) for key in ("y2", "x"))
+        self._needed = on_the_right = [*itertools.chain(*added.values()), *_columns_of(texts[1:])]
+        self.table = Table(data, [*_columns_of(texts[:1]), *codes, *on_the_right], ends)
         # A response made of several columns, such as a change from a baseline, may share some.
-        if len(own := set(_columns_of(texts[:1]))) == 1 and own <= on_the_right:
+        if len(own := set(_columns_of(texts[:1]))) == 1 and own <= set(on_the_right):
             raise ModelError(
                 f"The response {own.pop()!r} is on both sides of the formula, so the model is no "
                 "distribution for it. Remove it from the right-hand side."
@@ -153,24 +172,55 @@ class Designer:
         self._given = {normalise(name): read_contrasts(kind) for name, kind in contrasts.items()}
         self._variables: dict[str, _Variable] = {}
 
-    def numbers(self, text: str, wrapper: str | None = None) -> np.ndarray:
-        """A numeric variable, which may stand inside ``wrapper(...)``."""
-        expression = parse_expression(text)
-        if wrapper is not None:
-            function, arguments, keywords = expression.call()
-            if function != wrapper or len(arguments) != 1 or keywords:
-                raise ModelError(f"{text!r} is not supported there. Write {wrapper}(column).")
-            expression = arguments[0]
+    def on_rows(self, data: Any) -> "Designer":
+        """A designer for other rows, with these rows' levels, centres and scales."""
+        other, table = copy.copy(self), Table(data, self._needed)
+        if table.num_dropped:
+            raise ModelError(
+                f"The new rows have missing values, by column: {table.gaps}. Drop or fill them."
+            )
+        other.table, other._origin, other._variables = table, self, {}
+        return other
+
+    def numbers(self, given: str | Expression, may_be_open: bool = False) -> np.ndarray:
+        """A numeric variable, which is finite unless it ``may_be_open``, as a bound may."""
+        expression = parse_expression(given) if isinstance(given, str) else given
+
+        def column(table: Table, name: str) -> np.ndarray:
+            return np.full(table.size, np.inf) if name == "Inf" else table.numbers(name)
+
         # Unlike predictors, brms computes the response and the offsets from the complete rows.
-        values = expression.evaluate(self.table.numbers, _FUNCTIONS)
-        return self._finite(expression, np.broadcast_to(values, self.table.size))
+        values = self._evaluate(expression, column, lambda table: table.size)[-self.table.size :]
+        return values if may_be_open else self._finite(expression, values)
+
+    def offset(self, texts: Sequence[str]) -> np.ndarray:
+        """The sum of some terms ``offset(x)``."""
+        total = np.zeros(self.table.size)
+        for text in texts:
+            _, arguments, keywords = parse_expression(text).call()
+            if len(arguments) != 1 or keywords:
+                raise ModelError(f"{text!r} is not supported there. Write offset(column).")
+            total += self.numbers(arguments[0])
+        return total
+
+    def _evaluate(self, expression: Expression, column_fn: Callable, size_fn: Callable) -> Any:
+        """Over the origin's rows, if there is one, and then over these."""
+        tables = [self._origin.table, self.table] if self._origin else [self.table]
+        values = expression.evaluate(
+            lambda name: np.concatenate([column_fn(table, name) for table in tables]),
+            _functions(size_fn(tables[0])),
+        )
+        return np.broadcast_to(values, sum(map(size_fn, tables)))
 
     def _predictor(self, expression: Expression) -> np.ndarray:
-        """A numeric variable in every row of the frame, which is where brms scales it."""
-        values = expression.evaluate(self.table.numbers_in_all_rows, _FUNCTIONS)
-        values = np.broadcast_to(values, self.table.kept.shape)
-        self._finite(expression, values[self.table.kept])
+        """A numeric variable in every row of the frames, which is where brms scales it."""
+        values = self._evaluate(expression, Table.numbers_in_all_rows, lambda x: len(x.kept))
+        self._finite(expression, self._own(values))
         return values
+
+    def _own(self, values: np.ndarray) -> np.ndarray:
+        """These rows' share of a `_predictor`."""
+        return values[-len(self.table.kept) :][self.table.kept]
 
     def _finite(self, expression: Expression, values: np.ndarray) -> np.ndarray:
         if (bad := np.flatnonzero(~np.isfinite(values))).size:
@@ -250,6 +300,14 @@ class Designer:
         function, arguments, keywords = expression.call()
         if function == "poly":
             return _Variable(label, self._polynomials(expression))
+        if self._origin and (coding := self._origin._variables[text].coding):
+            codes, levels = self.table.factor(coding.column).after(coding.levels)
+            if levels != coding.levels:
+                raise ModelError(
+                    f"The column {coding.column!r} has the new level {levels[-1]!r}, for which the "
+                    f"model has no coefficient. {suggest(levels[-1], coding.levels)}"
+                )
+            return _Variable(label, codes, coding)
         name, contrasts = expression.name, None
         if function in _AS_FACTOR:
             name = arguments[0].name if arguments else None
@@ -259,9 +317,10 @@ class Designer:
                     f"{text}: write factor(column), or C(column, sum) to choose contrasts."
                 )
             contrasts = read_contrasts(options[0]) if options else None
-        elif name is None or self.table.is_numeric(name):
-            values = self._predictor(expression)[self.table.kept, None]
-            return _Variable(label, values - values.mean() if self._is_jzs else values)
+        elif name is None or self._origin or self.table.is_numeric(name):
+            values, first = self._predictor(expression), (self._origin or self).table.kept
+            centre = values[: len(first)][first].mean() if self._is_jzs else 0
+            return _Variable(label, self._own(values)[:, None] - centre)
         # brms finds a factor's levels before it drops incomplete rows, and those of text after.
         is_factor = function is not None or self.table.is_categorical(name)
         codes, levels = self.table.factor(name, of_all_rows=is_factor)
@@ -286,8 +345,11 @@ class Designer:
         if degree in range(1, 10):
             values = self._predictor(arguments[0])
             known = np.isfinite(values)
-            if len(np.unique(values[known])) > degree:
-                return orthogonal_polynomials(values[known], int(degree))[self.table.kept[known]]
+            count = int(known[: len((self._origin or self).table.kept)].sum())
+            if len(np.unique(values[known][:count])) > degree:
+                columns = np.zeros((len(values), int(degree)))
+                columns[known] = orthogonal_polynomials(values[known], int(degree), count)
+                return self._own(columns)
         raise ModelError(
             f"{expression.text}: write poly(column, degree), with a degree from 1 to 9 and below "
             "the number of distinct values."
@@ -335,7 +397,8 @@ class Designer:
         levels = (
             "_".join(f.levels[code] for f, code in zip(factors, row, strict=True)) for row in rows
         )
-        return Factor(codes.ravel(), tuple(levels))
+        found = Factor(codes.ravel(), tuple(levels))
+        return found.after(self._origin._joint_factor(group).levels) if self._origin else found
 
     def used_contrasts(self) -> dict[str, Any]:
         """The given contrasts that a factor took. A larger model may have use for the others."""
@@ -404,7 +467,7 @@ def _columns_of(texts: Iterable[str]) -> Iterator[str]:
 
 def _columns_in(expression: Expression) -> Iterator[str]:
     function, arguments, _ = expression.call()
-    if function in (*_AS_FACTOR, "poly", "trials", "offset"):
+    if function in (*_AS_FACTOR, "poly", "offset"):
         yield from (name for argument in arguments[:1] for name in _columns_in(argument))
     else:
         found: list[str] = []
@@ -413,5 +476,5 @@ def _columns_in(expression: Expression) -> Iterator[str]:
             found.append(name)
             return np.float64(1)
 
-        expression.evaluate(note, _FUNCTIONS)
+        expression.evaluate(note, _functions())
         yield from found

@@ -30,6 +30,8 @@ def refuse_exact_fit(
 
     With ``spare`` more rows than the design has independent columns, it grows as sigma^-spare.
     """
+    if fn.others or any(own is not None for own in (fn.recording.errors, fn.recording.censoring)):
+        return
     y = fn.y - fixed.get("ndt", 0)
     if "sigma" not in fn.priors.keys() - fixed.keys() or not fn.family.support[1](y, None).all():
         return

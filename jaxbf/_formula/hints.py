@@ -9,8 +9,8 @@ from jaxbf._model.wording import brief
 
 # Real names must not be taken for misspellings of the supported ones, which mean something else.
 OTHER_FAMILIES = frozenset(
-    """acat asym_laplace beta beta_binomial categorical com_poisson cox cratio cumulative
-    custom_family dirichlet dirichlet2 discrete_weibull exgaussian exponential frechet gamma
+    """acat asym_laplace beta_binomial categorical com_poisson cox cratio
+    custom_family dirichlet dirichlet2 discrete_weibull exponential frechet
     gen_extreme_value geometric hurdle_cumulative hurdle_gamma hurdle_lognormal hurdle_negbinomial
     hurdle_poisson inverse.gaussian logistic_normal mixture multinomial negbinomial2 skew_normal
     sratio von_mises weibull wiener zero_inflated_asym_laplace zero_inflated_beta
@@ -25,9 +25,9 @@ OTHER_PRIORS = frozenset(
 )
 _IN_NUMPYRO = "Write such a model in NumPyro, and pass it to jaxbf.Model."
 _OTHER_CALLS = {
-    "cat cens dec index mi rate se subset thres trunc vint vreal weights": (
+    "cat dec index mi rate subset thres vint vreal weights": (
         "brms's response term",
-        f"The only one is trials(). {_IN_NUMPYRO}",
+        f"Those here are trials(), se(), cens() and trunc(). {_IN_NUMPYRO}",
     ),
     "ar arma car cosy cs cse fcor gp ma me mm mmc mo mvbind s sar t2 te ti unstr": (
         "brms's special term",
@@ -37,6 +37,7 @@ _OTHER_CALLS = {
         "brms's special term",
         f"For gr(g) write (x | g), and for cor = FALSE write (x || g). Otherwise: {_IN_NUMPYRO}",
     ),
+    "acformula lf mvbf mvbrmsformula nlf set_mecor set_nl set_rescor": ("brms's", _IN_NUMPYRO),
     "cbind": ("R's function", "Write a binomial response as successes | trials(n)."),
     "acos as.integer as.numeric asin atan bs cosh cut expm1 ifelse interaction logb logit max mean "
     "min ns ordered relevel round sd sign sinh tan tanh": (

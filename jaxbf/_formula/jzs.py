@@ -17,6 +17,7 @@ from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.design import Effect, Grouping
+from jaxbf._formula.predictors import Predictor
 from jaxbf._formula.priors import Prior
 
 SCALES = {"r_fixed": 0.5, "r_random": 1.0, "r_continuous": math.sqrt(2) / 4}
@@ -135,17 +136,18 @@ def find_blocks(effects: Sequence[Effect], columns: Mapping[str, np.ndarray]) ->
 
 
 def jzs_priors(
-    coefficients: Sequence[str], blocks: Sequence[Block], groupings: Sequence[Grouping], y: Any
+    mean: Predictor, blocks: Sequence[Block], y: np.ndarray, is_logged: bool
 ) -> dict[str, Prior]:
-    """The prior of every parameter, for a response on the scale of the linear predictor."""
+    """The prior of every parameter."""
+    y = (np.log(y) if is_logged else y) - mean.offset
     # Arrays, so that other data of this shape do not compile again.
     typical = np.array([y.mean(), y.std() or 1.0])
     found = {"Intercept": Prior("flat", functools.partial(_level, typical))}
     for block in blocks:
         found |= block.priors(())
-    found = {name: found[name] for name in coefficients}
+    found = {name: found[name] for name in mean.coefficients}
     scale = Prior("r_random * sigma / abs(standard normal)", _random_scale, False, True)
-    found |= {site: scale for grouping in groupings for site in grouping.scales}
+    found |= {site: scale for grouping in mean.groupings for site in grouping.scales}
     return found | {"sigma": Prior("1 / sigma", functools.partial(_noise, typical))}
 
 
@@ -176,6 +178,8 @@ def require_jzs_form(syntax: Any, family: str, contrasts: Mapping[str, Any]) -> 
     cause = None
     if family not in ("gaussian", "lognormal"):
         cause = f"is for normal errors, and not for the {family} family. Give priors of your own"
+    elif syntax.additions or syntax.others:
+        cause = "takes a plain response, with one formula. Give priors of your own"
     elif contrasts:
         cause = "codes every factor by orthonormal contrasts. Leave contrasts= out"
     elif () not in syntax.terms and syntax.terms not in ((), (("Intercept",),)):

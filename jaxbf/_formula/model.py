@@ -5,7 +5,7 @@ import numbers
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -13,17 +13,33 @@ import pandas as pd
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.contrasts import Basis
-from jaxbf._formula.design import Effect
+from jaxbf._formula.design import Designer, Effect, Grouping
 from jaxbf._formula.exact import refuse_exact_fit
 from jaxbf._formula.hints import Aliases, explain_intercept, spell_call
 from jaxbf._formula.jzs import Block
-from jaxbf._formula.mixed import MixedModel, correlation_site
+from jaxbf._formula.mixed import MixedModel
+from jaxbf._formula.predictors import Predictor, correlation_site, read_predictor
+from jaxbf._formula.response import read_conditions
+from jaxbf._formula.syntax import Syntax
 from jaxbf._model import Model
-from jaxbf._model.expressions import normalise
+from jaxbf._model.expressions import normalise, parse_expression
 from jaxbf._model.hypotheses import read_interval
 from jaxbf._model.regions.conditions import names_in, parse_condition
 from jaxbf._model.wording import brief, name_bounds
 from jaxbf.results._display import Printable, Report
+
+
+class Source(NamedTuple):
+    """What a model was read from."""
+
+    designer: Designer
+    syntax: Syntax
+    family: str
+
+    def predictors(self, designer: Designer) -> list[Predictor]:
+        """That of the mean and those of other parameters, in a designer's rows."""
+        mean = read_predictor(designer, self.syntax, "", self.family == "cumulative")
+        return [mean, *(read_predictor(designer, own, own.response) for own in self.syntax.others)]
 
 
 class FormulaModel(Printable, Model):
@@ -41,6 +57,7 @@ class FormulaModel(Printable, Model):
     num_dropped: int
     takes_frames = is_always_defined = True
     _facts: list[tuple[str, str]]
+    _source: Source
     _aliases: Aliases
     _effects: tuple[Effect, ...]
     _blocks: tuple[Block, ...]
@@ -49,7 +66,7 @@ class FormulaModel(Printable, Model):
 
     @property
     def levels(self) -> dict[str, tuple[str, ...]]:
-        return {grouping.name: grouping.factor.levels for grouping in self.fn.groupings}
+        return {grouping.name: grouping.factor.levels for grouping in self._groupings}
 
     @property
     def priors_from_data(self) -> frozenset[str]:
@@ -124,6 +141,10 @@ class FormulaModel(Printable, Model):
         return tuple(notes)
 
     @property
+    def _groupings(self) -> list[Grouping]:
+        return [*self.fn.groupings, *(g for own in self.fn.others for g in own.groupings)]
+
+    @property
     def _term_labels(self) -> list[str]:
         return [own.labels[0] for own in self._effects]
 
@@ -132,7 +153,7 @@ class FormulaModel(Printable, Model):
         """The correlations that are part of a larger matrix."""
         return [
             correlation_site(grouping, pair)
-            for grouping in self.fn.groupings
+            for grouping in self._groupings
             for columns in grouping.correlated
             for pair in itertools.combinations(columns, 2)
             if len(columns) > 2
@@ -149,7 +170,7 @@ class FormulaModel(Printable, Model):
         for effect in self._effects:
             if parts(term) in map(parts, effect.labels):
                 return effect.labels[0], effect.coefficients
-        if term.strip() in ("1", "Intercept") and "Intercept" in self.fn.priors:
+        if term.strip() in ("1", "Intercept") and "Intercept" in self.fn.coefficients:
             return "Intercept", ("Intercept",)
         hint = " To drop a group-level term, fix its sd at 0." * ("|" in term)
         raise ModelError(
@@ -160,8 +181,9 @@ class FormulaModel(Printable, Model):
         """Refuse the names in a condition that look like parameters and cannot be tested."""
         known = [own for own in self.fn.priors if not own.startswith("L_")]
         known += [*self._correlations, *["b_Intercept"] * ("Intercept" in known)]
+        known += [f"b_{x.owner}_Intercept" for x in self.fn.others if x.intercept in known]
         for name in (name for name in names if name not in {*known, *self.inputs}):
-            if name in (f"{kind}_{g.name}" for g in self.fn.groupings for kind in "rz"):
+            if name in (f"{kind}_{g.label}" for g in self._groupings for kind in "rz"):
                 raise ModelError(
                     f"A condition cannot name {name!r}, since a formula's group effects may be "
                     "integrated out. Write the model in NumPyro, and pass it to jaxbf.Model."
@@ -204,7 +226,7 @@ class FormulaModel(Printable, Model):
         names = [own for own in self.fn.priors if not own.startswith("L_")]
         if name == "b_Intercept" and "Intercept" in names:
             return f"{name!r} has no prior of its own. {explain_intercept(names)}"
-        if name in (f"{kind}_{g.name}" for g in self.fn.groupings for kind in "rz"):
+        if name in (f"{kind}_{g.label}" for g in self._groupings for kind in "rz"):
             return (
                 f"{name!r} has no prior of its own. To remove these group effects, write "
                 f"{spell_call('fix', dict.fromkeys(self._aliases.look_up(f'sd{name[1:]}'), 0))}."
@@ -244,6 +266,52 @@ class FormulaModel(Printable, Model):
         """Internal: as `Model.expanded`."""
         return self if (fn := self.fn.expanded()) is self.fn else self._replace(fn=fn)
 
+    @property
+    def rows(self) -> Any:
+        """Internal: as `Model.rows`."""
+        return self._source.designer.table.to_frame()
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """Internal: as `Model.categories`."""
+        return self.fn.categories
+
+    @property
+    def censored(self) -> bytes:
+        """Internal: as `Model.censored`."""
+        limits = self.fn.recording.censoring
+        if limits is None:
+            return b""
+        own = np.column_stack([self.fn.y, limits.codes, limits.stop])[limits.codes != 0]
+        return own[np.lexsort(own.T)].tobytes()
+
+    def public_name(self, site: str) -> str:
+        """Internal: the response as the data name it."""
+        return parse_expression(site[1:-1]).name or site[1:-1]
+
+    def for_rows(self, data: Any) -> Self:
+        """Internal: as `Model.for_rows`. New levels of a group come after the known ones."""
+        old, designer = self.fn, self._source.designer.on_rows(data)
+        y, trials, recording, *_ = read_conditions(designer, *self._source[1:])
+        if old.recording.censoring is not None:
+            recording = recording._replace(censoring=old.recording.censoring.in_new_rows(len(y)))
+        centres = [old.centres, *(own.centres for own in old.others)]
+        mean, *others = (
+            own._replace(fixed=own.fixed + own.centres - known, centres=known)
+            for own, known in zip(self._source.predictors(designer), centres, strict=True)
+        )
+        fn = replace(
+            self.generative().fn,
+            y=y,
+            trials=trials,
+            recording=recording,
+            others=tuple(others),
+            offset=mean.offset,
+            fixed=mean.fixed,
+            groupings=mean.groupings,
+        )
+        return self._replace(fn=fn)
+
     def with_dataset(self, dataset: Any) -> Self:
         """Internal: the model of another frame, under the priors that it has now."""
         other = self._build_fn(dataset)
@@ -252,8 +320,15 @@ class FormulaModel(Printable, Model):
                 f"The frame gives the parameters {list(other.fn.priors)}, and the formula's own "
                 f"data give {list(self.fn.priors)}. Give its predictors the same levels."
             )
+        mine, theirs = self.fn.categories, other.fn.categories
+        if mine[: len(theirs)] != theirs and self._source.family == "cumulative":
+            raise ModelError(
+                f"The frame's response has the categories {theirs}, and the formula's own data "
+                f"have {mine}. Number them alike."
+            )
         # The priors of JZS follow the predictors.
-        fn = other.fn if self.unit else replace(other.fn, priors=self.fn.priors)
+        priors = other.fn.priors if self.unit else self.fn.priors
+        fn = replace(other.fn, priors=priors, categories=mine)
         changed = self._replace(fn=fn, dropped_rows=other.dropped_rows, _blocks=other._blocks)
         return changed._derive([]) if self.unit else changed._replanned()
 

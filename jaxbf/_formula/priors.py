@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.hints import OTHER_PRIORS, Aliases, Functions, explain_intercept
+from jaxbf._formula.likelihood.distributions import Sorted
 from jaxbf._model.distributions import Restricted
 from jaxbf._model.expressions import Expression, normalise, parse_expression, require_modest
 from jaxbf._model.wording import brief, name_bounds
@@ -120,6 +121,8 @@ def assign_priors(
 
 def _redirect(key: str, parameters: Mapping[str, Parameter], aliases: Aliases) -> str:
     """What to write for a key that means something in this model, or else nothing."""
+    if key.startswith("Intercept[") and "Intercept" in parameters:
+        return "A prior for one threshold is not supported. Give one for all, as 'Intercept'."
     if key == "b_Intercept" and "Intercept" in parameters:
         return explain_intercept(list(parameters))
     meant = [parameters[name].keys[0] for name in aliases.look_up(key)]
@@ -238,6 +241,21 @@ def _cut(name: str, prior: Prior, parameter: Parameter, inputs: Mapping[str, Any
     ):
         return fn
     return Restricted(fn, low, high)
+
+
+def as_thresholds(prior: Prior, count: int) -> Prior:
+    """The prior of so many thresholds, each with this one, and in increasing order."""
+    text = f"{prior.text}, {count} in increasing order"
+    return prior._replace(text=text, make=functools.partial(_sorted, prior, count))
+
+
+def _sorted(prior: Prior, count: int, inputs: Mapping[str, Any]) -> Any:
+    if (fn := prior.make(inputs)).support is not dist.constraints.real:
+        raise ModelError(
+            f"The prior for the thresholds is {prior.text}, and bounds on them are not supported. "
+            "Give 'Intercept' a prior such as normal(0, 3)."
+        )
+    return Sorted(fn, count)
 
 
 def _within(fn: Any, side: str, limit: float | None, holds: Callable) -> bool:

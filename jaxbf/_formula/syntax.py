@@ -1,17 +1,19 @@
 """R's formula language, with lme4's bars, expanded into terms."""
 
 import re
-from typing import NamedTuple, TypeAlias
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 from jaxbf._errors import ModelError
 from jaxbf._formula.hints import refuse_unsupported
-from jaxbf._model.expressions import NAME, require_modest
+from jaxbf._model.expressions import NAME, Expression, parse_expression, require_modest
 
 Term: TypeAlias = tuple[str, ...]
 """The variables of an interaction, as written. The intercept has none."""
 
 MAX_TERMS = 200
 _NO_INTERCEPT = ("0",)
+_ADDITIONS = {"trials": ["x"], "se": ["x", "sigma"], "cens": ["x", "y2"], "trunc": ["lb", "ub"]}
 
 
 class Bar(NamedTuple):
@@ -23,18 +25,41 @@ class Bar(NamedTuple):
 
 
 class Syntax(NamedTuple):
-    """A formula. ``trials`` is the text of ``trials(n)``, and terms are in R's order."""
+    """A formula, with its terms in R's order.
+
+    Attributes
+    ----------
+    additions
+        The arguments by name of each term that follows the response, such as ``trials(n)``.
+    others
+        The formulas of the family's other parameters, whose names are their responses.
+    """
 
     response: str
-    trials: str | None
+    additions: dict[str, dict[str, Expression]]
     terms: tuple[Term, ...]
     bars: tuple[Bar, ...]
     offsets: tuple[str, ...]
+    others: tuple["Syntax", ...] = ()
 
 
-def parse_formula(text: str) -> Syntax:
-    """Expand a formula, or raise `ModelError`."""
-    return _Parser(require_modest(text, "formula")).formula()
+def parse_formula(text: Any) -> Syntax:
+    """Expand a formula, or several that commas part, as inside brms's bf()."""
+    text = require_modest(text, "formula")
+    inner = re.fullmatch(r"(?:bf|brmsformula)\s*\((.*~.*)\)", text, re.DOTALL)
+    text, depth, cuts = inner[1] if inner else text, 0, [-1]
+    for match in re.finditer(r"`[^`]*`|[(),;]", text):
+        depth += (match[0] == "(") - (match[0] == ")")
+        cuts += [match.start()] if match[0] in ",;" and not depth else []
+    pieces = [text[start + 1 : stop].strip() for start, stop in pairwise([*cuts, len(text)])]
+    for piece in pieces[1:]:
+        if option := re.match(r"([\w.]+)\s*=", piece):
+            raise ModelError(
+                f"brms's option {option[1]}= is not supported. Formulas are linear, and a "
+                "parameter is made a constant by .fix()."
+            )
+    first, *others = (_Parser(piece).formula() for piece in pieces)
+    return first._replace(others=tuple(others))
 
 
 def _as_brms_names(terms: list[Term]) -> tuple[Term, ...]:
@@ -61,10 +86,11 @@ class _Parser:
 
     def formula(self) -> Syntax:
         response = self.variable()
-        trials = self.variable() if self.take(r"\|") else None
-        if trials and self.take(r"\+"):
-            self.variable()
-            raise self.fail("the response takes only trials(n)")
+        additions: dict[str, dict[str, Expression]] = {}
+        while self.take(r"\+" if additions else r"\|"):
+            name, arguments = self.addition()
+            if additions.setdefault(name, arguments) is not arguments:
+                raise self.fail(f"the response has {name}() twice")
         if not self.take("~"):
             raise self.fail(
                 "write response ~ terms, with `backticks` around a name that has spaces"
@@ -82,11 +108,23 @@ class _Parser:
         bars = tuple(item for item in items if isinstance(item, Bar))
         return Syntax(
             response,
-            trials,
+            additions,
             _as_brms_names([t for t in terms if t not in offsets]),
             bars,
             tuple(t[0] for t in offsets),
         )
+
+    def addition(self) -> tuple[str, dict[str, Expression]]:
+        function, arguments, keywords = parse_expression(self.variable()).call()
+        name = str(function).removeprefix("resp_")
+        if name not in _ADDITIONS:
+            raise self.fail("the response takes only trials(), se(), cens() and trunc()")
+        names = [own for own in _ADDITIONS[name] if own not in keywords]
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        is_whole = given and ("x" in given or name == "trunc") and len(arguments) <= len(names)
+        if not is_whole or given.keys() - set(_ADDITIONS[name]):
+            raise self.fail(f"{name}() takes the arguments {', '.join(_ADDITIONS[name])}")
+        return name, given
 
     def sum(self, whole: bool) -> list:
         """Terms added and removed. A ``whole`` sum has an intercept unless it says otherwise."""

@@ -24,9 +24,17 @@ class Factor(NamedTuple):
     codes: np.ndarray
     levels: tuple[str, ...]
 
+    def after(self, known: tuple[str, ...]) -> "Factor":
+        """The same rows, with these levels first, in whatever case, and then any others."""
+        places = {level.casefold(): at for at, level in enumerate(known)}
+        new = [level for level in self.levels if level.casefold() not in places]
+        places |= {level.casefold(): at for at, level in enumerate(new, len(known))}
+        numbers = np.array([places[level.casefold()] for level in self.levels])
+        return Factor(numbers[self.codes], (*known, *new))
+
 
 class Table:
-    """The rows of a frame that are complete in some columns.
+    """The rows of a frame that are complete in some columns. The ``optional`` ones may have gaps.
 
     Attributes
     ----------
@@ -40,17 +48,17 @@ class Table:
         Digests of their labels and of their contents, to tell whether two tables left out the same.
     """
 
-    def __init__(self, data: Any, names: Iterable[str]) -> None:
+    def __init__(self, data: Any, names: Iterable[str], optional: Iterable[str] = ()) -> None:
         frame = _as_pandas(data)
         self.names = known = [normalise(name) for name in frame.columns]
         columns = {}
-        for name in dict.fromkeys(names):
+        for name in dict.fromkeys([*(names := list(names)), *optional]):
             if known.count(name) > 1:
                 raise ModelError(f"The data have several columns called {name!r}. Rename them.")
             if name not in known:
                 raise ModelError(f"The data have no column {name!r}. {suggest(name, known)}")
             columns[name] = _strip(frame.iloc[:, known.index(name)])
-        missing = {name: column.isna().to_numpy() for name, column in columns.items()}
+        missing = {name: columns[name].isna().to_numpy() for name in names}
         self.kept = ~np.any([np.zeros(len(frame), bool), *missing.values()], axis=0)
         self._whole_columns = columns
         self._columns = {name: column[self.kept] for name, column in columns.items()}
@@ -71,7 +79,7 @@ class Table:
 
     def is_numeric(self, name: str) -> bool:
         """Whether a column holds numbers, and not levels. Numbers held as text are refused."""
-        column = self._columns[name]
+        column = self._columns[name].dropna()
         for value in () if column.dtype.kind in "biuf" else column.drop_duplicates():
             if isinstance(value, _ON_A_SCALE):
                 raise ModelError(
@@ -113,13 +121,14 @@ class Table:
         if not self.is_numeric(name):
             column = column.astype(object)
             if not all(
-                isinstance(value, int | float | np.number | np.bool_) for value in column.unique()
+                isinstance(value, int | float | np.number | np.bool_)
+                for value in column.dropna().unique()
             ):
                 raise ModelError(
                     f"The column {name!r} must hold numbers, but has values such as "
                     f"{column.iloc[0]!r}."
                 )
-        return column.to_numpy(float)
+        return column.to_numpy(float, na_value=np.nan)
 
     def numbers_in_all_rows(self, name: str) -> np.ndarray:
         """A column as floats, with the incomplete rows too, and NaN where it has no number."""
@@ -132,6 +141,23 @@ class Table:
     def is_categorical(self, name: str) -> bool:
         """Whether a column has levels of its own, as a factor in R has."""
         return isinstance(self._columns[name].dtype, pd.CategoricalDtype)
+
+    def is_ordered(self, name: str) -> bool:
+        """Whether a column is categorical, with levels that are said to be in order."""
+        return self.is_categorical(name) and self._columns[name].cat.ordered
+
+    def has_labels(self, name: str) -> bool:
+        """Whether a column holds text or truth values, and no numbers."""
+        if self.is_ordered(name):
+            return not all(isinstance(x, int | float) for x in self._columns[name].tolist())
+        values = self._columns[name].unique()
+        return not self.is_numeric(name) and all(
+            isinstance(x, str | bool | np.bool_) for x in values
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """The complete rows of the columns that were read."""
+        return pd.DataFrame({name: own.array for name, own in self._columns.items()}, self._labels)
 
     def factor(self, name: str, of_all_rows: bool = False) -> Factor:
         """A column as the levels in use: in a categorical's own order, and otherwise sorted.
@@ -183,7 +209,7 @@ def _strip(column: pd.Series) -> pd.Series:
     levels = [
         level for level in dict.fromkeys(map(clean, column.cat.categories)) if level is not None
     ]
-    return cleaned.astype(pd.CategoricalDtype(levels))
+    return cleaned.astype(pd.CategoricalDtype(levels, column.cat.ordered))
 
 
 def _label(value: Any) -> str:

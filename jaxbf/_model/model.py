@@ -403,6 +403,34 @@ class Model:
         """Internal: the same model, with all its group effects as standard normal parameters."""
         return self.non_centring(centred) if centred else self
 
+    @property
+    def rows(self) -> Any:
+        """Internal: what `for_rows` takes, to give another model this one's design."""
+        return {name: own for name, own in self._inputs.items() if name not in self._hidden}
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """Internal: the names of the response's values, if it has such."""
+        return ()
+
+    @property
+    def censored(self) -> bytes | None:
+        """Internal: what tells which values are censored, and how, if that is known."""
+        return None
+
+    def public_name(self, site: str) -> str:
+        """Internal: an observed site's name, for users."""
+        return site
+
+    def for_rows(self, data: Any) -> Self:
+        """Internal: the same model of another design, only to be simulated."""
+        if not isinstance(data, Mapping):
+            raise ModelError(
+                f"{self.name} takes data as a dictionary of inputs, and not as "
+                f"{type(data).__name__}."
+            )
+        return self.with_inputs(**data)
+
     def with_dataset(self, dataset: Any) -> Self:
         """Internal: the model of one of `sensitivity`'s data sets."""
         if not isinstance(dataset, Mapping):

@@ -11,7 +11,7 @@ from jaxbf._model import Model
 from jaxbf._model.cells import DATASET, Dataset
 from jaxbf._model.inputs import is_number, tidy
 from jaxbf._sweep.grid import Grid
-from jaxbf._sweep.simulating import model_to_simulate
+from jaxbf._verbs.simulation import model_to_simulate
 
 
 def lay_out_datasets(

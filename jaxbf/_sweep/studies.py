@@ -15,12 +15,13 @@ from jaxbf._estimate.fit import Fit
 from jaxbf._estimators.job import Job
 from jaxbf._model import Model, describe_pair
 from jaxbf._settings import NUTS, Method
-from jaxbf._sweep import simulating
+from jaxbf._sweep.alignment import align, require_same_rows
 from jaxbf._sweep.grid import Grid
 from jaxbf._sweep.running import Sweep
+from jaxbf._verbs import simulation
+from jaxbf._verbs.simulation import Data
 from jaxbf.results import Calibration, DesignAnalysis, Study
 
-_MAX_DATASETS = 1_000_000
 _STREAM = 2**33
 
 
@@ -66,10 +67,10 @@ def calibrate(
     ModelError
         If a model cannot be simulated, as with a factor or an improper prior.
     """
-    count = _read_count(num_datasets)
+    count = simulation.read_count("num_datasets", num_datasets)
     if not isinstance(prior_odds, Real) or not 0 < float(prior_odds) < math.inf:
         raise ValueError(f"prior_odds={prior_odds!r}: give a positive number.")
-    fitted = [simulating.model_to_simulate(source) for source in (numerator, denominator)]
+    fitted = [simulation.model_to_simulate(source) for source in (numerator, denominator)]
     sources: Any = fitted if simulate_from is None else simulate_from
     sources = list(sources) if isinstance(sources, list | tuple) else [sources, fitted[1]]
     if len(sources) != 2:
@@ -107,16 +108,17 @@ def design_analysis(
         As in `calibrate`.
     truth
         A model, whose free parameters are drawn from its prior for each data set; or a fit, for its
-        posterior predictive.
+        posterior predictive. A pilot's fit is simulated in the numerator's rows, with new effects
+        for new subjects and items.
     threshold
         The Bayes factor, either way, that counts as evidence.
     precision, checkpoint, devices, method, sampler, max_seconds, seed, progress
         As in `calibrate`.
     """
-    count = _read_count(num_datasets)
+    count = simulation.read_count("num_datasets", num_datasets)
     DesignAnalysis.check_threshold(threshold)
-    fitted = [simulating.model_to_simulate(source) for source in (numerator, denominator)]
-    model = simulating.model_to_simulate(truth)
+    fitted = [simulation.model_to_simulate(source) for source in (numerator, denominator)]
+    model = simulation.model_to_simulate(truth)
     sweep = Sweep(method, sampler, precision, seed, progress, checkpoint, devices, max_seconds)
     with sweep.open_job() as job:
         fields = _study(sweep, job, fitted, [truth], np.zeros(count, int))
@@ -128,14 +130,6 @@ def design_analysis(
     )
     warn_of(result.problems)
     return result
-
-
-def _read_count(count: Any) -> int:
-    if not isinstance(count, Real) or not 1 <= float(count) <= _MAX_DATASETS or count % 1:
-        raise ValueError(
-            f"num_datasets={count!r}: give a whole number from 1 to {_MAX_DATASETS:,}."
-        )
-    return int(float(count))
 
 
 def _find_true_side(truth: Model, fitted: Sequence[Model]) -> str | None:
@@ -154,32 +148,46 @@ def _find_true_side(truth: Model, fitted: Sequence[Model]) -> str | None:
     return None if top == bottom else "numerator" if top > bottom else "denominator"
 
 
+def _other_design(pilot: Model, seen: Data, planned: Model, wanted: Data) -> Any:
+    """The rows of the planned study, if a pilot's fit is to be simulated in those."""
+    if pilot.takes_frames and planned.takes_frames:
+        is_same = all(map(np.array_equal, seen.values(), wanted.values()))
+        return None if is_same else planned.rows
+    shapes = ({name: values.shape for name, values in own.items()} for own in (seen, wanted))
+    if pilot.fn is not planned.fn or next(shapes) == next(shapes):
+        return None
+    return planned.rows
+
+
 def _study(
     sweep: Sweep, job: Job, fitted: Sequence[Model], sources: Sequence[Any], chosen: np.ndarray
 ) -> dict[str, Any]:
     """Simulate each data set from its chosen source, and compute its Bayes factor."""
     names = describe_pair(fitted[0], fitted[1])
-    own = [simulating.own_data(job, model, any(model is s for s in sources)) for model in fitted]
-    simulating.require_same_rows(own[0], own[1], names)
-    simulating.require_room(own[0], len(chosen))
+    own = [simulation.own_data(job, model, any(model is s for s in sources)) for model in fitted]
+    require_same_rows(own[0], own[1], names)
+    simulation.require_room(own[0], len(chosen))
     keys = job.stream(_STREAM, 1).integers(2**32, size=(len(chosen), 2))
     data = {name: np.empty((len(chosen), *values.shape)) for name, values in own[0].items()}
     for index, source in enumerate(sources):
-        model = simulating.model_to_simulate(source)
+        model = simulation.model_to_simulate(source)
+        design = None
         if is_other := not any(source is other for other in fitted):
-            theirs = simulating.own_data(job, model, needs_prior=not isinstance(source, Fit))
-            if model.fn is not fitted[0].fn:
-                simulating.require_same_rows(theirs, own[0], (model.name, names[0]))
+            theirs = simulation.own_data(job, model, needs_prior=not isinstance(source, Fit))
+            if isinstance(source, Fit):
+                design = _other_design(model, theirs, fitted[0], own[0])
+            if design is None and model.fn is not fitted[0].fn:
+                require_same_rows(theirs, own[0], (model.name, names[0]))
         if np.any(rows := chosen == index):
-            drawn = simulating.simulate(job, source, keys[rows])
+            drawn = simulation.draw_data(job, source, keys[rows], design)
             if is_other and not isinstance(source, Fit):
-                simulating.require_valid(job, model, drawn)
-            for name, values in simulating.align(drawn, own[0], (model.name, names[0]), 1).items():
+                simulation.require_valid(job, model, drawn)
+            for name, values in align(drawn, own[0], (model.name, names[0]), 1).items():
                 data[name][rows] = values
 
     models, columns = [], dict[str, np.ndarray]()
     for model, name, wanted in zip(fitted, names, own, strict=True):
-        stacks = simulating.align(data, wanted, names, 1)
+        stacks = align(data, wanted, names, 1)
         models.append(model.observing(wanted).suited_to(stacks).named(name))
         columns |= {model.data_input(site): stack for site, stack in stacks.items()}
     grid = Grid({}, False).with_datasets(np.arange(len(chosen)))

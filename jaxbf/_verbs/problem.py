@@ -148,6 +148,12 @@ def _changes_density(parts: Sequence[Part], key: str) -> bool:
 
 def _require_same_data(job: Job, first: Side, second: Side) -> None:
     """Compare the data in one row for each way in which the grid can change them."""
+    kinds = {side.model.censored for side in (first, second) if side.parts} - {None}
+    if len(kinds) > 1:
+        raise ModelError(
+            f"{first.name} and {second.name} observe different data: they do not censor the same "
+            "values in the same way. Give both the same cens()."
+        )
     variant = np.zeros((2, 2, len(first.table.cell_of_row)), int)
     for side, codes in zip((first, second), variant, strict=True):
         for index, part in enumerate(side.parts):

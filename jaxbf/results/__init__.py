@@ -14,6 +14,7 @@ from jaxbf.results._fingerprint import Fingerprint, Observations
 from jaxbf.results._posterior import Posterior
 from jaxbf.results._result import Result
 from jaxbf.results._sensitivity import NormalEffects, Sensitivity
+from jaxbf.results._simulations import Simulations
 from jaxbf.results._studies import Calibration, DesignAnalysis, Study
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Result",
     "SavageDickey",
     "Sensitivity",
+    "Simulations",
     "Study",
     "SubModels",
 ]

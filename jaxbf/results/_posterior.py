@@ -11,6 +11,7 @@ from jaxbf.results._files import storable
 from jaxbf.results._modes import facts_on_modes, frame_of_modes
 from jaxbf.results._result import Result
 from jaxbf.results._sentence import name_all_priors, name_software
+from jaxbf.results._simulations import Simulations, as_arviz
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,18 +75,17 @@ class Posterior(Result):
         arrays = {name: x for name, x in self.draws.items() if isinstance(x, np.ndarray)}
         return xr.Dataset({name: (dims(name, x), x) for name, x in arrays.items()})
 
-    def to_arviz(self) -> Any:
-        """The draws as ArviZ data: ``InferenceData`` in ArviZ 0, a ``DataTree`` from ArviZ 1."""
-        try:
-            import arviz
-        except ImportError:
-            raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
-        groups: Any = {"posterior": dict(self.draws), "sample_stats": {"diverging": self.diverging}}
-        return (
-            arviz.from_dict(**groups)
-            if arviz.__version__.startswith("0.")
-            else arviz.from_dict(groups)
-        )
+    def to_arviz(self, *predictive: Simulations) -> Any:
+        """The draws as ArviZ data: ``InferenceData`` in ArviZ 0, a ``DataTree`` from ArviZ 1.
+
+        Results of `jaxbf.simulate` add the prior or the posterior predictive, and the data.
+        """
+        groups = {"posterior": dict(self.draws), "sample_stats": {"diverging": self.diverging}}
+        for own in predictive:
+            if not isinstance(own, Simulations):
+                raise TypeError(f"Expected the result of jaxbf.simulate, but got {own!r}.")
+            groups |= own.groups()
+        return as_arviz(groups)
 
     def _report(self) -> Report:
         num_chains, num_draws = self.diverging.shape

@@ -1,5 +1,6 @@
 """Response distributions, and brms's default priors for them."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -11,15 +12,20 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.nn import softplus
 from jax.scipy.special import gammaln, log_ndtr
-from numpyro.distributions.util import validate_sample
 from scipy import special
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.hints import OTHER_FAMILIES
+from jaxbf._formula.likelihood import tails
+from jaxbf._formula.likelihood.distributions import (
+    ExGaussian,
+    NegativeBinomial,
+    ShiftedLogNormal,
+    StudentT,
+    log_rising_ratio,
+)
 from jaxbf._formula.priors import Parameter
 
-# From here two terms of Stirling's series are exact, and a difference of gammaln loses 1e-12.
-_STIRLING_FROM = 1e3
 # Past this shape or nu a density equals its limit to rounding, and its gradient would underflow.
 _LIMITING = 1e30
 
@@ -30,13 +36,16 @@ class Merging(NamedTuple):
     Attributes
     ----------
     of_sums
-        From the predictor, the rows' total, their number or trials, and the other parameters.
+        From the predictor, the sums of the rows' ``statistics``, and the other parameters.
     of_rows
         The sum of the rest: from the rows, their trials and the other parameters.
+    statistics
+        From the rows, their trials and the number of categories. By default, the first two.
     """
 
     of_sums: Callable[..., Any]
     of_rows: Callable[..., Any]
+    statistics: Callable[..., list] | None = None
 
 
 class Family(NamedTuple):
@@ -49,9 +58,12 @@ class Family(NamedTuple):
     support
         In words, and as a test of the response and the trials.
     distribution
-        From the linear predictor (as a logit, for binary data) and the other parameters.
+        From the linear predictor and the other parameters. Where the link is a logit or a probit,
+        the predictor comes as a logit, unless the family has a form of its own for the ``probit``.
     merging
         If the predictor meets the response only through sums.
+    tails
+        If it can be censored and truncated: from a value, and the arguments of ``distribution``.
     """
 
     links: tuple[str, ...]
@@ -60,62 +72,12 @@ class Family(NamedTuple):
     distribution: Callable[..., Any]
     logs_response: bool = False
     merging: Merging | None = None
+    tails: Any = None
+    probit: "Family | None" = None
 
-
-class _ShiftedLogNormal(dist.Distribution):
-    support = dist.constraints.positive
-    pytree_data_fields = ("base_dist", "shift")
-
-    def __init__(self, loc: Any, scale: Any, shift: Any) -> None:
-        self.base_dist, self.shift = dist.LogNormal(loc, scale), shift
-        super().__init__(batch_shape=self.base_dist.batch_shape)
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
-        return self.shift + self.base_dist.sample(key, sample_shape)
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return self.base_dist.log_prob(value - self.shift)
-
-
-def _log_rising_ratio(start: Any, steps: Any) -> Any:
-    """``log(gamma(start + steps) / gamma(start) / start**steps)``, which nears 0 as start grows."""
-    is_small = start < _STIRLING_FROM
-    # Neither branch may overflow where it is unused, or the gradient would be NaN.
-    small, large = jnp.where(is_small, start, 1.0), jnp.where(is_small, 1.0, start)
-
-    def correction(x: Any) -> Any:
-        return (1 - (1 / x) ** 2 / 30) / (12 * x)
-
-    series = (large + steps - 0.5) * jnp.log1p(steps / large) - steps
-    return jnp.where(
-        is_small,
-        gammaln(small + steps) - gammaln(small) - steps * jnp.log(small),
-        series + correction(large + steps) - correction(large),
-    )
-
-
-class NegativeBinomial(dist.NegativeBinomialLogits):
-    """NumPyro's, with a density that stays accurate as it nears the Poisson."""
-
-    @validate_sample
-    def log_prob(self, value: Any) -> Any:
-        shape = self.total_count
-        return (
-            _log_rising_ratio(shape, value)
-            - gammaln(value + 1.0)
-            + value * (jnp.log(shape) - softplus(-self.logits))
-            - shape * softplus(self.logits)
-        )
-
-
-class StudentT(dist.StudentT):
-    """NumPyro's, with a density that stays accurate as it nears the normal."""
-
-    @validate_sample
-    def log_prob(self, value: Any) -> Any:
-        squares = ((value - self.loc) / self.scale) ** 2
-        constant = _log_rising_ratio(self.df / 2, 0.5) - math.log(math.tau) / 2
-        return constant - jnp.log(self.scale) - (self.df + 1) / 2 * jnp.log1p(squares / self.df)
+    @property
+    def is_count(self) -> bool:
+        return self.support == _COUNT
 
 
 # These have names, and are no lambdas, so that a model can be pickled.
@@ -130,6 +92,69 @@ def _poisson(eta: Any) -> dist.Poisson:
 def _negbinomial(eta: Any, shape: Any) -> NegativeBinomial:
     shape = jnp.minimum(shape, _LIMITING)
     return NegativeBinomial(shape, eta - jnp.log(shape))
+
+
+def _gamma(eta: Any, shape: Any) -> dist.Gamma:
+    return dist.Gamma(shape, shape * jnp.exp(-eta))
+
+
+def _beta(logit: Any, phi: Any) -> dist.Beta:
+    return dist.Beta(jax.nn.sigmoid(logit) * phi, jax.nn.sigmoid(-logit) * phi)
+
+
+class _Ordinal(dist.Distribution):
+    """Categories from 1, whose log probabilities ``sums_fn`` gives as it does those of counts."""
+
+    def __init__(self, sums_fn: Callable[..., Any], eta: Any, thresholds: Any) -> None:
+        self._sums_fn, self._eta, self._thresholds = sums_fn, eta, thresholds
+        super().__init__(batch_shape=jnp.shape(eta), validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return dist.constraints.integer_interval(1, len(self._thresholds) + 1)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        counts = _indicators(value, None, len(self._thresholds) + 1)
+        return self._sums_fn(self._eta, *counts, self._thresholds)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        noise_fn = jax.random.normal if self._sums_fn is _probit_sums else jax.random.logistic
+        latent = self._eta + noise_fn(key, (*sample_shape, *self.batch_shape))
+        return 1 + jnp.sum(latent[..., None] > self._thresholds, axis=-1)
+
+
+def _indicators(y: Any, trials: Any, count: int) -> list[Any]:
+    return [(y == category) * 1.0 for category in range(1, count + 1)]
+
+
+def _logit_sums(eta: Any, *arguments: Any) -> Any:
+    """A category's probability is a product of two logistic ones, and of a term in its width."""
+    *counts, thresholds = arguments
+    widths = tails.log_difference(0.0, -jnp.diff(thresholds))
+    return sum(
+        _binomial_sums(threshold - eta, counts[at], counts[at] + counts[at + 1])
+        + (counts[at] * widths[at - 1] if at else 0)
+        for at, threshold in enumerate(thresholds)
+    )
+
+
+def _probit_sums(eta: Any, *arguments: Any) -> Any:
+    *counts, thresholds = arguments
+    under, over = tails.normal(thresholds.reshape(-1, *[1] * jnp.ndim(eta)), eta, 1.0)
+    pairs = (under[1:], under[:-1]), (over[:-1], over[1:])
+    inner = jnp.where(under[1:] < over[:-1], *(tails.log_difference(*own) for own in pairs))
+    return sum(n * own for n, own in zip(counts, [under[0], *inner, over[-1]], strict=True))
+
+
+def _nothing(*_: Any) -> float:
+    return 0.0
+
+
+def _cumulative(sums_fn: Callable[..., Any], probit: Family | None = None) -> Family:
+    distribution = functools.partial(_Ordinal, sums_fn)
+    merging = Merging(sums_fn, _nothing, _indicators)
+    support = "a whole number from 1", _is_category
+    return Family(_BINARY, support, ("Intercept",), distribution, False, merging, None, probit)
 
 
 def _successes(logit: Any, total: Any, trials: Any) -> Any:
@@ -179,7 +204,7 @@ def _negbinomial_rows(y: Any, trials: Any, shape: Any) -> Any:
         values, repeats = np.unique(y, return_counts=True)
         spare = 0, (1 << len(values).bit_length()) - len(values)
         values, repeats = np.pad(values, spare), np.pad(repeats * 1.0, spare)
-    rising = _log_rising_ratio(jnp.minimum(shape, _LIMITING), values)
+    rising = log_rising_ratio(jnp.minimum(shape, _LIMITING), values)
     return repeats @ rising + _poisson_rows(y, trials)
 
 
@@ -195,6 +220,14 @@ def _is_count(y: np.ndarray, trials: Any) -> np.ndarray:
     return (y >= 0) & (y == np.rint(y)) & (y <= (np.inf if trials is None else trials))
 
 
+def _is_category(y: np.ndarray, trials: Any) -> np.ndarray:
+    return _is_count(y - 1, None)
+
+
+def _is_share(y: np.ndarray, trials: Any) -> np.ndarray:
+    return (y > 0) & (y < 1)
+
+
 def _is_binary(y: np.ndarray, trials: Any) -> np.ndarray:
     return _is_count(y, 1)
 
@@ -206,12 +239,20 @@ _BINARY = ("logit", "probit")
 _SUCCESSES = Merging(_successes, _binomial_rows)
 _LEAST_SCALE = 2.5  # Of brms's default priors.
 FAMILIES = {
-    "gaussian": Family(("identity",), _ANY, ("sigma",), dist.Normal),
-    "lognormal": Family(("identity",), _POSITIVE, ("sigma",), dist.LogNormal, True),
-    "shifted_lognormal": Family(
-        ("identity",), _POSITIVE, ("sigma", "ndt"), _ShiftedLogNormal, True
+    "gaussian": Family(("identity",), _ANY, ("sigma",), dist.Normal, tails=tails.normal),
+    "lognormal": Family(
+        ("identity",), _POSITIVE, ("sigma",), dist.LogNormal, True, tails=tails.lognormal
     ),
-    "student": Family(("identity",), _ANY, ("sigma", "nu"), _student),
+    "shifted_lognormal": Family(
+        ("identity",), _POSITIVE, ("sigma", "ndt"), ShiftedLogNormal, True, tails=tails.lognormal
+    ),
+    "student": Family(("identity",), _ANY, ("sigma", "nu"), _student, tails=tails.student),
+    "exgaussian": Family(
+        ("identity",), _ANY, ("sigma", "beta"), ExGaussian, tails=tails.exgaussian
+    ),
+    "gamma": Family(("log",), _POSITIVE, ("shape",), _gamma, True, tails=tails.gamma),
+    "beta": Family(_BINARY, ("between 0 and 1", _is_share), ("phi",), _beta, tails=tails.beta),
+    "cumulative": _cumulative(_logit_sums, _cumulative(_probit_sums)),
     "bernoulli": Family(
         _BINARY, ("0 or 1", _is_binary), (), dist.BernoulliLogits, merging=_SUCCESSES
     ),
@@ -222,7 +263,9 @@ FAMILIES = {
         dist.BinomialLogits,
         merging=_SUCCESSES,
     ),
-    "poisson": Family(("log",), _COUNT, (), _poisson, True, Merging(_poisson_sums, _poisson_rows)),
+    "poisson": Family(
+        ("log",), _COUNT, (), _poisson, True, Merging(_poisson_sums, _poisson_rows), tails.poisson
+    ),
     "negbinomial": Family(
         ("log",),
         _COUNT,
@@ -230,10 +273,12 @@ FAMILIES = {
         _negbinomial,
         True,
         Merging(_negbinomial_sums, _negbinomial_rows),
+        tails.negbinomial,
     ),
 }
 _ALIASES: Mapping[str, str] = {
     "normal": "gaussian",
+    "ex_gaussian": "exgaussian",
     "negative_binomial": "negbinomial",
     "student_t": "student",
 }
@@ -257,7 +302,8 @@ def read_family(text: Any, link: str | None) -> tuple[str, str]:
     }
     if len(chosen) > 1 or not chosen <= set(links):
         raise ModelError(
-            f"The {name} family takes one link of {list(links)}, but is given {sorted(chosen)}."
+            f"The {name} family takes one link of {list(links)}, but is given {sorted(chosen)}. "
+            "Other links and arguments are not supported."
         )
     return name, chosen.pop()
 
@@ -276,23 +322,33 @@ def round_as_r(value: float) -> float:
     return math.copysign(nearest / 10, value) + 0.0
 
 
+def _robust_scale(values: np.ndarray) -> float:
+    deviation = 1.4826 * float(np.median(np.abs(values - np.median(values))))
+    return max(_LEAST_SCALE, round_as_r(deviation))
+
+
 def default_priors(family: Family, y: np.ndarray, offset: np.ndarray) -> dict[str, Parameter]:
-    """The intercept, ``sd`` and the family's own parameters, with brms's defaults."""
+    """brms's, for the intercept, ``sd``, and the family's own parameters and their intercepts."""
     location, scale = 0.0, _LEAST_SCALE
+    logs = np.log(np.where(y == 0, 0.1, y)) if y.min() >= 0 else np.zeros(1)
     if is_located := family.links != _BINARY:
-        linked = np.log(np.where(y == 0, 0.1, y)) if family.logs_response else y
-        median = np.median(linked)
-        location = round_as_r(float(median)) - float(offset.mean())
-        scale = max(scale, round_as_r(1.4826 * float(np.median(np.abs(linked - median)))))
-    half_t = f"student_t(3, 0, {scale:.15g})"
-    defaults = {
+        linked = logs if family.logs_response else y
+        location = round_as_r(float(np.median(linked))) - float(offset.mean())
+        scale = _robust_scale(linked)
+    half_t, log_scale = f"student_t(3, 0, {scale:.15g})", _robust_scale(logs)
+    defaults: dict[str, tuple] = {
         "Intercept": (f"student_t(3, {location:.15g}, {scale:.15g})", None, None, is_located),
         "sd": (half_t, 0.0, None, scale > _LEAST_SCALE),
         "sigma": (half_t, 0.0, None, scale > _LEAST_SCALE),
-        "nu": ("gamma(2, 0.1)", 1.0, None, False),
-        "shape": ("inv_gamma(0.4, 0.3)", 0.0, None, False),
+        "nu": ("gamma(2, 0.1)", 1.0),
+        "shape": ("inv_gamma(0.4, 0.3)" if family.is_count else "gamma(0.01, 0.01)", 0.0),
+        "phi": ("gamma(0.01, 0.01)", 0.0),
+        "beta": ("gamma(1, 0.1)", 0.0),
         "ndt": (f"uniform(0, {float(y.min())!r})", 0.0, float(y.min()), True),
+        "Intercept_sigma": (f"student_t(3, 0, {log_scale:.15g})", None, None, log_scale > 2.5),
+        "Intercept_nu": ("normal(2.7, 0.8)",),
+        "Intercept_beta": ("normal(1.7, 1.3)",),
+        "Intercept_shape": ("student_t(3, 0, 2.5)",),
+        "Intercept_phi": ("student_t(3, 0, 2.5)",),
     }
-    return {
-        name: Parameter((name,), *defaults[name]) for name in ("Intercept", "sd", *family.extras)
-    }
+    return {name: Parameter((name,), *own) for name, own in defaults.items()}

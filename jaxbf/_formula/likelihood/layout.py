@@ -42,6 +42,13 @@ class Layout(NamedTuple):
     columns: tuple[np.ndarray, ...]
     codes: tuple[np.ndarray, ...]
 
+    @property
+    def rows(self) -> np.ndarray:
+        """A row in each place, which in an empty one is the first of all."""
+        found = np.zeros(self.counts.size, int)
+        found[self.place_of_row] = np.arange(len(self.place_of_row))
+        return found.reshape(self.counts.shape)
+
     def add_up(self, values: Any) -> Any:
         """The sum of (row,) values, which may be traced, in each place."""
         add_fn: Any = jax.ops.segment_sum if isinstance(values, jax.Array) else _add_by_place

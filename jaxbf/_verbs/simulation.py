@@ -1,23 +1,93 @@
-"""Simulate data sets, and hand them to models as a column of inputs."""
+"""`simulate`: draws from a prior or a posterior predictive distribution."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from jaxbf._checks import validate
+from jaxbf._checks import validate, warn_of
 from jaxbf._errors import ModelError
 from jaxbf._estimate.fit import Fit, fit
 from jaxbf._estimate.sides import model_of
-from jaxbf._estimators.job import Job
+from jaxbf._estimators.job import Job, open_job
 from jaxbf._model import Cells, Model, trace_models
-from jaxbf._model.simulation import trace_data, trace_simulator
+from jaxbf._model.simulation import data_shapes, trace_data, trace_simulator
 from jaxbf._verbs.priors import prior_of
+from jaxbf.results import Simulations
 
 Data = dict[str, np.ndarray]
 """Each observed site's values, perhaps with the data set as a leading axis."""
 
-_MAX_NUMBERS = 2**28
+_MAX_NUMBERS, _MAX_DATASETS = 2**28, 1_000_000
+_STREAM = 2**35
+
+
+def simulate(
+    model_or_fit: Model | Fit, *, data: Any = None, num_draws: int = 1000, seed: int | None = None
+) -> Simulations:
+    """Data sets from a model's prior predictive distribution, or from a fit's posterior one.
+
+    Parameters
+    ----------
+    data
+        Other rows to simulate: a frame of predictors for a formula, and otherwise a dictionary of
+        inputs. A subject or item that a fit has seen keeps its effects, and a new one gets new
+        effects. In a NumPyro model, the new ones are the entries that a site gains at its end.
+    num_draws
+        The number of data sets, each with parameters of its own.
+    seed
+        By default a fresh one, which the result records.
+
+    Returns
+    -------
+    Simulations
+        A dictionary with a (draw, ...) array for each observed site, or a formula's response.
+
+    Raises
+    ------
+    ModelError
+        If the model cannot be simulated, as with a factor or an improper prior.
+    """
+    count, model = read_count("num_draws", num_draws), model_to_simulate(model_or_fit)
+    is_fit = isinstance(model_or_fit, Fit)
+    with open_job(None, seed, progress=False) as job:
+        own, rng = own_data(job, model, needs_prior=not is_fit), job.stream(_STREAM)
+        keys = rng.integers(2**32, size=(count, 2))
+        if isinstance(model_or_fit, Fit):
+            keys[:, 0] = np.resize(rng.permutation(model_or_fit.diverging.size), count)
+        drawn = draw_data(job, model_or_fit, keys, data)
+        if not (is_fit or model.takes_frames) and data is not None:
+            _require_valid_inputs(job, model, data, drawn)
+        elif not is_fit:
+            require_valid(job, model, drawn if data is None else draw_data(job, model, keys[:4]))
+        is_discrete = model.unconditioned().read_sites(
+            lambda found, _: {name: found[name]["fn"].support.is_discrete for name in drawn}
+        )
+    for name in (name for name, values in drawn.items() if np.isnan(values).all()):
+        raise ModelError(f"Every draw of {name!r} is NaN. Check the inputs of {model.name}.")
+    result = Simulations()
+    for name, values in drawn.items():
+        is_whole = is_discrete[name] and bool(np.all(np.abs(values) < 2**53))
+        result[model.public_name(name)] = values.astype(int if is_whole else float)
+    result.observed = {model.public_name(n): x for n, x in own.items() if data is None}
+    result.name, result.categories = model.name, model.categories
+    result.is_posterior, result.seed = is_fit, job.seed
+    warn_of([f"The fit: {text}" for text in getattr(model_or_fit, "problems", ())])
+    return result
+
+
+def _require_valid_inputs(job: Job, model: Model, data: Mapping[str, Any], drawn: Data) -> None:
+    """`require_valid` under new inputs, unless those leave a site with nothing to observe."""
+    if all(value is not None for value in data.values()):
+        require_valid(job, model.for_rows(data), drawn)
+
+
+def read_count(option: str, count: Any) -> int:
+    """Check a number of data sets."""
+    if not isinstance(count, Real) or not 1 <= float(count) <= _MAX_DATASETS or count % 1:
+        raise ValueError(f"{option}={count!r}: give a whole number from 1 to {_MAX_DATASETS:,}.")
+    return int(float(count))
 
 
 def model_to_simulate(source: Any) -> Model:
@@ -68,33 +138,6 @@ def _require_unused(model: Model, inputs: Sequence[str]) -> None:
         )
 
 
-def align(data: Data, wanted: Data, names: tuple[str, str], num_axes: int = 0) -> Data:
-    """One model's data, after ``num_axes`` leading axes, under another model's sites."""
-    pairs = {name: name for name in wanted}
-    if len(data) == len(wanted) == 1:
-        pairs = dict(zip(wanted, data, strict=True))
-
-    def shapes(found: Data, skip: int) -> dict[str, Any]:
-        return {name: values.shape[skip:] for name, values in found.items()}
-
-    if shapes(data, num_axes) != {pairs[name]: own for name, own in shapes(wanted, 0).items()}:
-        raise ModelError(
-            f"{names[0]} observes {shapes(data, num_axes)} and {names[1]} observes "
-            f"{shapes(wanted, 0)}. To share simulated data they need the same sites and shapes."
-        )
-    return {name: data[pairs[name]] for name in wanted}
-
-
-def require_same_rows(first: Data, second: Data, names: tuple[str, str]) -> None:
-    """Raise unless two models hold the same values in the same order."""
-    for name, values in align(first, second, names).items():
-        if not np.allclose(values, second[name], rtol=3e-7, atol=0, equal_nan=True):
-            raise ModelError(
-                f"{names[0]} and {names[1]} observe different data, or the same in another order, "
-                "so simulated data cannot stand for both. Give them the same rows, on one scale."
-            )
-
-
 def require_valid(job: Job, model: Model, drawn: Data) -> None:
     """Raise if a model rejects all of a few data sets of its own, as under a negative scale."""
     columns = {model.data_input(site): stack[:4] for site, stack in drawn.items()}
@@ -103,7 +146,7 @@ def require_valid(job: Job, model: Model, drawn: Data) -> None:
         validate(job.programs, part, failures={})
 
 
-def require_room(data: Data, count: int) -> None:
+def require_room(data: Mapping[str, Any], count: int) -> None:
     """Refuse more simulated values than the limit."""
     if (total := count * sum(values.size for values in data.values())) > _MAX_NUMBERS:
         raise ModelError(
@@ -126,8 +169,8 @@ def _draw_from_region(job: Job, model: Model) -> dict[str, np.ndarray]:
     return {name: own for name, own in found.items() if name in kept}
 
 
-def simulate(job: Job, source: Model | Fit, keys: np.ndarray) -> Data:
-    """A data set for each of the (count, 2) keys, from a prior or a posterior predictive."""
+def draw_data(job: Job, source: Model | Fit, keys: np.ndarray, rows: Any = None) -> Data:
+    """A data set for each of the (count, 2) keys, of the model's own design or of other rows."""
     model, draws = model_to_simulate(source), dict[str, Any]()
     if isinstance(source, Fit):
         draws = dict(source.draws)
@@ -139,11 +182,12 @@ def simulate(job: Job, source: Model | Fit, keys: np.ndarray) -> Data:
         if isinstance(own, np.ndarray)
     }
     shapes = {name: draws.shape[1:] for name, draws in given.items()}
-    (simulator, args), _ = (
-        model.unconditioned()
-        .generative()
-        .traced(lambda call, args: trace_simulator(call, args, shapes), purpose="simulate")
+    model = model.unconditioned().generative()
+    observed = model.read_sites(lambda found, _: data_shapes(found))
+    (simulator, args), _ = (model if rows is None else model.for_rows(rows)).traced(
+        lambda call, args: trace_simulator(call, args, shapes, observed), purpose="simulate"
     )
+    require_room(simulator.graph.shapes["data"], len(keys))
     points = np.hstack(
         [keys, *(draws.reshape(len(keys), -1) for draws in given.values())], dtype=float
     )

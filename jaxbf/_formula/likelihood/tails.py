@@ -1,0 +1,119 @@
+"""Each family's log probabilities of a response up to a value, and of one above it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+
+from jaxbf._formula.likelihood.distributions import ExGaussian
+
+Tails = tuple[Any, Any]
+# Past this shape or nu, a tail is within a millionth of its limit, and rounding would grow.
+_LIMITING = 1e7
+_TINY = 1e-300
+
+
+def _log(probability: Any) -> Any:
+    return jnp.log(jnp.maximum(probability, _TINY))
+
+
+def log_difference(larger: Any, smaller: Any) -> Any:
+    """``log(exp(larger) - exp(smaller))``."""
+    return larger + _log(-jnp.expm1(jnp.minimum(smaller - larger, 0)))
+
+
+def log_between(tails_fn: Callable[[Any], Tails], low: Any, high: Any) -> Any:
+    """The log probability of a value above ``low`` and up to ``high``, which may be infinite."""
+    xp: Any = np if isinstance(low, np.ndarray) and isinstance(high, np.ndarray) else jnp
+    has_low, has_high = low > -np.inf, high < np.inf
+    if xp is np and has_high.all() and not has_low.any():
+        return tails_fn(high)[0]
+    if xp is np and has_low.all() and not has_high.any():
+        return tails_fn(low)[1]
+    # An open end is evaluated at the other, so that no gradient is NaN.
+    other = xp.where(has_low, low, xp.where(has_high, high, 0.5))
+    under, over = tails_fn(xp.where(has_low, low, other))
+    upto, beyond = tails_fn(xp.where(has_high, high, other))
+    under, over = jnp.where(has_low, under, -np.inf), jnp.where(has_low, over, 0)
+    upto, beyond = jnp.where(has_high, upto, 0), jnp.where(has_high, beyond, -np.inf)
+    return jnp.where(upto < over, log_difference(upto, under), log_difference(over, beyond))
+
+
+@jax.custom_jvp
+def _beta_integral(a: Any, b: Any, x: Any) -> Any:
+    return special.betainc(a, b, x)
+
+
+def _slope_in_shape(fn: Callable[[Any], Any], shape: Any) -> Any:
+    """JAX has no such derivative. This one only steers the search and the samplers."""
+    return (fn(shape * (1 + 1e-5)) - fn(shape * (1 - 1e-5))) / (2e-5 * shape)
+
+
+_beta_integral.defjvps(
+    lambda change, _, a, b, x: change * _slope_in_shape(lambda s: special.betainc(s, b, x), a),
+    lambda change, _, a, b, x: change * _slope_in_shape(lambda s: special.betainc(a, s, x), b),
+    lambda change, _, a, b, x: (
+        change * jnp.exp((a - 1) * _log(x) + (b - 1) * _log(1 - x) - special.betaln(a, b))
+    ),
+)
+
+
+def _beta_tails(a: Any, b: Any, x: Any, rest: Any) -> Tails:
+    a, b, x, rest = jnp.broadcast_arrays(a, b, x, rest)
+    return _log(_beta_integral(a, b, x)), _log(_beta_integral(b, a, rest))
+
+
+def normal(value: Any, eta: Any, sigma: Any) -> Tails:
+    z = (value - eta) / sigma
+    return special.log_ndtr(z), special.log_ndtr(-z)
+
+
+def lognormal(value: Any, eta: Any, sigma: Any, shift: Any = 0.0) -> Tails:
+    return normal(_log(value - shift), eta, sigma)
+
+
+def student(value: Any, eta: Any, sigma: Any, nu: Any) -> Tails:
+    z, nu = (value - eta) / sigma, jnp.minimum(nu, _LIMITING)
+    # The integral's slope is infinite at the centre, although that of the tails is not.
+    squares = jnp.maximum(z**2, 1e-12 * nu)
+    outer = _beta_tails(nu / 2, 0.5, nu / (nu + squares), 0.5)[0] - np.log(2)
+    inner = jnp.log1p(-jnp.exp(outer))
+    return jnp.where(z < 0, outer, inner), jnp.where(z < 0, inner, outer)
+
+
+def exgaussian(value: Any, eta: Any, sigma: Any, beta: Any) -> Tails:
+    under, over = normal(value, eta - beta, sigma)
+    delayed = ExGaussian(eta, sigma, beta).log_prob(value) + jnp.log(beta)
+    return log_difference(under, delayed), jnp.logaddexp(over, delayed)
+
+
+def _gamma_tails(shape: Any, x: Any) -> Tails:
+    shape, x = jnp.broadcast_arrays(shape, jnp.maximum(x, _TINY))
+    return _log(special.gammainc(shape, x)), _log(special.gammaincc(shape, x))
+
+
+def gamma(value: Any, eta: Any, shape: Any) -> Tails:
+    return _gamma_tails(shape, value * shape * jnp.exp(-eta))
+
+
+def beta(value: Any, eta: Any, phi: Any) -> Tails:
+    value = jnp.clip(value, 0, 1)
+    return _beta_tails(jax.nn.sigmoid(eta) * phi, jax.nn.sigmoid(-eta) * phi, value, 1 - value)
+
+
+def _of_counts(value: Any, tails_fn: Callable[[Any], Tails]) -> Tails:
+    upto, over = tails_fn(jnp.maximum(jnp.floor(value), 0) + 1)
+    return jnp.where(value < 0, -np.inf, upto), jnp.where(value < 0, 0, over)
+
+
+def poisson(value: Any, eta: Any) -> Tails:
+    return _of_counts(value, lambda count: _gamma_tails(count, jnp.exp(eta))[::-1])
+
+
+def negbinomial(value: Any, eta: Any, shape: Any) -> Tails:
+    shape = jnp.minimum(shape, _LIMITING)
+    shares = (jax.nn.sigmoid(sign * (jnp.log(shape) - eta)) for sign in (1, -1))
+    return _of_counts(value, lambda count: _beta_tails(shape, count, *shares))
