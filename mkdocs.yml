@@ -30,6 +30,8 @@ nav:
   - tutorial.md
   - Guides:
       - brms.md
+      - hypotheses.md
+      - predictive.md
       - mixed.md
       - models.md
       - sensitivity.md

@@ -2,7 +2,8 @@
 
     python -m benchmarks.mixed [--studies regressions stroop] [--cells 1 1000] [--limit 400]
 
-The real studies need JAXBF_DATA. The others are simulated.
+The real studies need JAXBF_DATA. The others are simulated. With --brms, the ratings' full model is
+then run in brms, with the lean settings.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import pandas as pd
 import jaxbf as bf
 from benchmarks import processes
 from benchmarks.models import read_data
+from benchmarks.peers import brms
 
 BINARY = {"Intercept": "normal(0, 1.5)", "b": "normal(0, 0.5)", "sd": "normal(0, 0.5)"}
 TIMES = {
@@ -62,6 +64,15 @@ def stroop():
     return _pair("correct ~ c + (c | subj)", frame, "bernoulli", BINARY, "b_c")
 
 
+RATINGS = "rating ~ attractor * interference + (attractor * interference | item)"
+ORDINAL = {"Intercept": "normal(0, 3)", "b": "normal(0, 0.5)", "sd": "normal(0, 0.5)"}
+
+
+def ratings():
+    frame, tested = read_data("ratings"), "b_attractormismatch:interferencenointerference"
+    return _pair(RATINGS, frame, "cumulative", ORDINAL, tested)
+
+
 def maximal_logistic(design, subj, item, y, num_subj, num_item, effect_sd=0.5):
     """The regressions, as a user would write them in NumPyro."""
     intercept = numpyro.sample("intercept", dist.Normal(0, 1.5))
@@ -85,7 +96,9 @@ def regressions_by_hand():
     return full, full.fix(effect=0)
 
 
-def simulated(family, num_subj=160, num_item=40, *, base=0.5, sd=0.4, kept=1.0, bars=None):
+def simulated(
+    family, num_subj=160, num_item=40, *, base=0.5, sd=0.4, kept=1.0, bars=None, form="y ~ {}"
+):
     """A 2 x 2 Latin square with a small interaction, of which a share of the rows is kept."""
     rng = np.random.default_rng(7)
     subj, item = np.indices((num_subj, num_item)).reshape(2, -1)
@@ -102,10 +115,17 @@ def simulated(family, num_subj=160, num_item=40, *, base=0.5, sd=0.4, kept=1.0, 
         "negbinomial": lambda: rng.poisson(np.exp(eta) * rng.gamma(3, 1 / 3, len(eta))),
         "student": lambda: eta + rng.standard_t(4, len(eta)),
         "shifted_lognormal": lambda: 0.5 + rng.lognormal(eta, 0.6),
+        "gaussian": lambda: rng.normal(eta, np.exp(0.2 * x1 + rng.normal(0, 0.2, num_subj)[subj])),
+        "exgaussian": lambda: rng.normal(eta, 0.5) + rng.exponential(1, len(eta)) - 1,
+        "gamma": lambda: rng.gamma(4, np.exp(eta) / 4),
+        "beta": lambda: rng.beta(*(10 / (1 + np.exp([-eta, eta])))),
+        "cumulative": lambda: 1 + np.searchsorted([-2, -1, 0, 0.5, 1.5, 3], rng.logistic(eta)),
     }[family]()
     frame = pd.DataFrame({"y": y, "x1": x1, "x2": x2, "subj": subj, "item": item, "lab": lab})
-    text = f"y ~ x1 * x2 + {bars}" if bars else _maximal("y", "x1 * x2")
-    return _pair(text, frame[rng.random(len(frame)) < kept], family, BINARY, "b_x1:x2")
+    frame = frame.assign(capped=np.minimum(y, 2), late=y > 2)[rng.random(len(frame)) < kept]
+    text = form.format(f"x1 * x2 + {bars or '(x1 * x2 | subj) + (x1 * x2 | item)'}")
+    priors = BINARY | ({"b_sigma": "normal(0, 0.5)"} if "sigma ~" in form else {})
+    return _pair(text, frame, family, priors, "b_x1:x2")
 
 
 REAL = {
@@ -114,12 +134,17 @@ REAL = {
     "times": times,
     "three-way times": functools.partial(times, "x1 * x2 * x3"),
     "stroop": stroop,
+    "ratings": ratings,
 }
 _TWO_TERMS = "(x1 | subj) + (x1 | item)"
 SIMULATED = {
     name: functools.partial(simulated, *args, **options)
     for name, args, options in [
         *((f, [f], {}) for f in ("poisson", "negbinomial", "student", "shifted_lognormal")),
+        *((f, [f], {}) for f in ("exgaussian", "gamma", "beta", "cumulative")),
+        ("censored", ["gaussian"], {"form": "capped | cens(late) ~ {}"}),
+        ("truncated", ["gaussian"], {"form": "y | trunc(lb = -7) ~ {}"}),
+        ("sigma formula", ["gaussian"], {"form": "y ~ {}, sigma ~ x1 + (1 | subj)"}),
         ("few rows", ["bernoulli", 1000], {"kept": 0.1, "bars": _TWO_TERMS}),
         ("rare events", ["bernoulli"], {"base": -4.5}),
         ("no variance", ["bernoulli"], {"sd": 0.0}),
@@ -147,6 +172,7 @@ def main():
     parser.add_argument("--studies", nargs="+", choices=[*REAL, *SIMULATED])
     parser.add_argument("--cells", nargs="+", type=int, default=[1])
     parser.add_argument("--limit", type=int, default=400, help="seconds for each line")
+    parser.add_argument("--brms", action="store_true")
     options = parser.parse_args()
     print(processes.machine())
     print(f"{'':<22}cells  seconds   GiB   log BF  error       log Z  error  errors off")
@@ -167,6 +193,13 @@ def main():
                 + ("" if calls[0]["is_sound"] else "  FLAGGED"),
                 flush=True,
             )
+    if options.brms:
+        priors = [f"{key}={text.replace(' ', '')}" for key, text in ORDINAL.items()]
+        settings = brms.SETTINGS["brms, lean", "bernoulli"]
+        found = brms.run(
+            read_data("ratings"), RATINGS, "cumulative", *settings, *priors, "cor=lkj(2)"
+        )
+        print("brms, one model: compiling {:.0f} s, the rest {:.0f} s, log Z {:.3f}".format(*found))
 
 
 if __name__ == "__main__":

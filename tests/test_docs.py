@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import integrate, stats
 
+from examples import meta_analysis
 from examples.reading_times import inputs_of, simulate
 
 PAGES = [
@@ -26,6 +28,21 @@ def test_code_in_the_manual(page, tmp_path, monkeypatch):
         for value in names.values()
         if hasattr(value, "mcse") and hasattr(value, "reliable")
     )
+
+
+@pytest.mark.slow
+def test_the_meta_analysis():
+    studies = meta_analysis.simulate_studies()
+    found = meta_analysis.over_the_grid(meta_analysis.four_models(studies))["both"][-1, -1]
+
+    def height(tau):
+        covariance = np.diag(studies.error**2 + tau**2) + 2**2
+        return stats.multivariate_normal.pdf(studies.d, cov=covariance) * stats.invgamma.pdf(
+            tau, 1, scale=0.5
+        )
+
+    null = stats.norm.logpdf(studies.d, 0, studies.error).sum()
+    assert found == pytest.approx(np.log(integrate.quad(height, 0, 3)[0]) - null, abs=0.06)
 
 
 def test_untidy_reading_times_are_the_same_data():

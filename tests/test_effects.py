@@ -120,6 +120,12 @@ def test_a_parameter_overrides_its_term():
     assert [found[name][-2] for name in ("b_myx", "b_fb", "b_fc")] == ["1", "2", "3"]
 
 
+def test_one_prior_for_the_group_level_slopes_of_a_term():
+    frame, priors = FRAME.assign(g=FRAME.index % 5), PRIORS | {"sd_g__f": "exponential(2)"}
+    found = bf.formula("y ~ f + (f | g)", frame, priors=priors).describe_priors()
+    assert [name for name in found if "exponential(2)" in found[name]] == ["sd_g__fb", "sd_g__fc"]
+
+
 def test_a_prior_in_units_of_sigma():
     priors = PRIORS | {"b": "normal(0, r * sigma)"}
     model = bf.formula("y ~ `my x`", FRAME, priors=priors, inputs={"r": 0.4})

@@ -28,7 +28,7 @@ def message_of(fn, *args, **kwargs):
 @pytest.mark.parametrize(
     ("text", "options", "name"),
     [
-        ("y | cens(ok) ~ x", {}, "cens()"),
+        ("y | mi(ok) ~ x", {}, "mi()"),
         ("k | trials(n) + weights(x) ~ 1", {"family": "binomial"}, "weights()"),
         ("y ~ s(x, by = f)", {}, "s()"),
         ("y ~ f * mo(n)", {}, "mo()"),
@@ -37,9 +37,9 @@ def message_of(fn, *args, **kwargs):
         ("y ~ (1 | mm(subj, item))", {}, "mm()"),
         ("y ~ (1 | p | subj)", {}, "|ID|"),
         ("cbind(k, n - k) ~ 1", {"family": "binomial"}, "cbind()"),
-        ("y ~ 1", {"family": "exgaussian"}, "'exgaussian'"),
+        ("y ~ 1", {"family": "skew_normal"}, "'skew_normal'"),
         ("y ~ 1", {"family": "negbinomial2()"}, "'negbinomial2'"),
-        ("y ~ 1", {"family": "Gamma(link = 'log')"}, "'gamma'"),
+        ("y ~ 1", {"family": "Weibull(link = 'log')"}, "'weibull'"),
         ("y ~ x", {"priors": {"b": "loglogistic(1, 1)"}}, "loglogistic(), which"),
         ("y ~ x", {"priors": {"b": "horseshoe(1)"}}, "horseshoe(), which"),
     ],
@@ -72,9 +72,7 @@ def test_a_term_or_group_is_pointed_at_a_call_that_works(model, verb, name, mean
     assert list(nested.fixed or nested.restricted) == meant.split()
 
 
-@pytest.mark.parametrize(
-    "name", ["cor", "cor_item", "cor_item__fb__fc", "L_item__Intercept__fb__fc"]
-)
+@pytest.mark.parametrize("name", ["cor", "cor_item", "L_item__Intercept__fb__fc"])
 def test_a_matrix_of_correlations_is_pointed_at_the_double_bar(model, name):
     assert "with ||" in message_of(model.fix, **{name: 0})
     assert "with ||" in message_of(model.restrict, **{name: (0, None)})
@@ -89,8 +87,7 @@ def test_only_what_can_be_fixed_is_listed(model):
 @pytest.mark.parametrize(
     ("text", "key", "hint"),
     [
-        (TEXT, "b_f", "each of 'b_fb', 'b_fc'."),
-        (TEXT, "sd_item__f", "each of 'sd_item__fb', 'sd_item__fc'."),
+        (TEXT, "b_F", "each of 'b_fb', 'b_fc'."),
         (TEXT, "cor_item__Intercept__fb", "give it to 'cor_item__Intercept__fb__fc'."),
         (TEXT, "b_Intercept", "write the formula with 0 + Intercept."),
         ("y ~ 0 + Intercept + x", "Intercept", "Give that prior to 'b_Intercept'."),

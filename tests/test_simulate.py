@@ -163,6 +163,7 @@ def scaled(scale):
         (MODEL, {"num_draws": 0}, "num_draws=0"),
         (MODEL, {"num_draws": 10**6, "data": pd.concat([NEW] * 100)}, "the limit is"),
         (bf.formula("x ~ f", FRAME, priors="jzs"), {}, "improper prior"),
+        (bf.formula("x ~ f", FRAME, priors={"b": "normal(0, s)"}, inputs={"s": -1}), {}, "scale"),
         (bf.Model(with_factor), {}, "factor 'penalty'"),
         (bf.Model(scaled, -1), {}, "must be positive"),
         (bf.Model(scaled, 1), {"data": {"scale": -1}}, "must be positive"),

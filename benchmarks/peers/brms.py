@@ -46,10 +46,16 @@ def measure(tool, name, problem):
     """The seconds of compiling, those of sampling and bridging, and the log marginal likelihood."""
     text, family, priors = MODELS[name]
     centred = {key: problem.inputs[key] for key in ("so", "cloze") if key in problem.inputs}
+    return run(
+        problem.frame.assign(**centred), text, family, *SETTINGS[tool, name], *priors.split()
+    )
+
+
+def run(frame, *arguments):
+    """What `measure` returns, from the arguments of brms.R that follow its CSV."""
     with tempfile.TemporaryDirectory() as folder:
-        problem.frame.assign(**centred).to_csv(path := Path(folder, "data.csv"))
-        script = Path(__file__).with_suffix(".R")
-        command = ["Rscript", script, path, text, family, *SETTINGS[tool, name], *priors.split()]
+        frame.to_csv(path := Path(folder, "data.csv"))
+        command = ["Rscript", Path(__file__).with_suffix(".R"), path, *arguments]
         output = subprocess.run(
             list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True
         )

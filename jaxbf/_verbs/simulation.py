@@ -57,10 +57,8 @@ def simulate(
         if isinstance(model_or_fit, Fit):
             keys[:, 0] = np.resize(rng.permutation(model_or_fit.diverging.size), count)
         drawn = draw_data(job, model_or_fit, keys, data)
-        if not (is_fit or model.takes_frames) and data is not None:
+        if not is_fit:
             _require_valid_inputs(job, model, data, drawn)
-        elif not is_fit:
-            require_valid(job, model, drawn if data is None else draw_data(job, model, keys[:4]))
         is_discrete = model.unconditioned().read_sites(
             lambda found, _: {name: found[name]["fn"].support.is_discrete for name in drawn}
         )
@@ -77,10 +75,13 @@ def simulate(
     return result
 
 
-def _require_valid_inputs(job: Job, model: Model, data: Mapping[str, Any], drawn: Data) -> None:
-    """`require_valid` under new inputs, unless those leave a site with nothing to observe."""
-    if all(value is not None for value in data.values()):
-        require_valid(job, model.for_rows(data), drawn)
+def _require_valid_inputs(job: Job, model: Model, data: Any, drawn: Data) -> None:
+    """Raise if the inputs give a distribution an argument that it cannot take."""
+    if model.takes_frames:
+        # NumPyro checks plain numbers itself, and a formula's likelihood is slow to compile.
+        model.untraced().read_sites(lambda *_: None)
+    elif data is None or all(value is not None for value in data.values()):
+        require_valid(job, model if data is None else model.for_rows(data), drawn)
 
 
 def read_count(option: str, count: Any) -> int:

@@ -137,10 +137,12 @@ def _bars(
     ax.vlines(places, levels[0], levels[4], color=COLOURS[0], lw=1)
     ax.vlines(places, levels[1], levels[3], color=COLOURS[0], lw=2.6)
     ax.plot(places, levels[2], "o", color=COLOURS[0], ms=4.5, label=f"{label}, 50% and 90%")
-    shown = starts if categories else starts[:: -int(np.ceil(len(starts) / 9))][::-1]
-    names = [plain(name, 12) for name in categories] or [f"{value:,}" for value in shown]
-    names[-1] += "+" * bool(drawn.max() >= starts[-1] + width)
-    ax.set_xticks(shown, names)
+    shown = np.arange(len(starts))[:: -1 if categories else -int(np.ceil(len(starts) / 7))][::-1]
+    ranges = [f"{x}" if width == 1 else f"{x} to {x + width - 1}" for x in starts[shown]]
+    names = [plain(name, 12) for name in categories] or ranges
+    if drawn.max() >= starts[-1] + width:
+        names[-1] = f"{starts[-1]}+"
+    ax.set_xticks(places[shown], names)
     ax.set(ylabel="share of the rows", ylim=(0, 1.2 * ax.get_ylim()[1]))
 
 
@@ -161,5 +163,5 @@ def _histogram(ax: "Axes", values: np.ndarray, own: float | None, label: str) ->
     note = f" ({hidden:.1%} are off the scale)" * (hidden > 0)
     ax.hist(shown, bins, color=_SIMULATED, label=label + note)
     if own is not None:
-        ax.axvline(own, color=_OBSERVED, lw=1.8, label="data")
+        ax.axvline(own, ymax=0.84, color=_OBSERVED, lw=1.8, label="data")
     ax.set(ylabel="simulated data sets", ylim=(0, 1.2 * ax.get_ylim()[1]))
