@@ -144,7 +144,7 @@ SIMULATED = {
         *((f, [f], {}) for f in ("exgaussian", "gamma", "beta", "cumulative")),
         ("censored", ["gaussian"], {"form": "capped | cens(late) ~ {}"}),
         ("truncated", ["gaussian"], {"form": "y | trunc(lb = -7) ~ {}"}),
-        ("sigma formula", ["gaussian"], {"form": "y ~ {}, sigma ~ x1 + (1 | subj)"}),
+        ("sigma formula", ["gaussian"], {"form": "y ~ {}, sigma ~ x1 * x2"}),
         ("few rows", ["bernoulli", 1000], {"kept": 0.1, "bars": _TWO_TERMS}),
         ("rare events", ["bernoulli"], {"base": -4.5}),
         ("no variance", ["bernoulli"], {"sd": 0.0}),

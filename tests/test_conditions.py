@@ -121,6 +121,13 @@ def test_a_bound_is_swept(text):
     agrees(bf.sensitivity(TWO.restrict(text), grid={"width": widths}, seed=1), outside(widths))
 
 
+def test_a_statement_about_a_fixed_site_goes_with_its_prior():
+    null = TWO.restrict("a > 0 & b > a").fix(a=0)
+    expected = NORMAL.logpdf(Y, 0, [0.5, 1.25**0.5]).sum() + B.logsf(0) + np.log(2)
+    agrees(bf.marginal_likelihood(null, seed=1), expected)
+    assert null.fix(b=0).region is None
+
+
 def test_an_input_of_either_sign():
     model = TWO.restrict("k * b > 1").with_inputs(k=-2)
     agrees(bf.marginal_likelihood(model, seed=1), FREE + B.logcdf(-0.5) - NORMAL.logcdf(-0.5))
@@ -271,6 +278,7 @@ def test_one_correlation_of_three():
         (TWO, "a^2 < -1", "no values of the parameters were found"),
         (TWO, "a < limit", "'limit', which is not a site and has no value"),
         (TWO, "a < gian", "Did you mean 'gain'"),
+        (TWO.fix(a=0), "a > 1", "already fixed"),
         (TWO, "c > 0", "names no free parameter"),
         (TWO, "a + b", "comparison is missing"),
         (TWO, "a < b; import os", "Cannot read"),

@@ -20,10 +20,11 @@ from tests.oracles import agrees
 FOLDER = Path(__file__).parent / "brms"
 DATA = pd.read_csv(FOLDER / "responses.csv")
 B, WIDE = {"b": "normal(0, 1)"}, {"b": "normal(0, 50)"}
+NARROW = {"Intercept": "normal(480, 40)", "sigma": "normal(120, 30)", "sd": "normal(0, 40)"}
 CASES = {
     "cumulative": ("rating ~ so + x + (1 + so | subj)", "cumulative", B),
     "cumulative_probit": ("rating ~ so + (1 | subj) + (1 | item)", "cumulative('probit')", B),
-    "exgaussian": ("rt ~ so + (1 | subj)", "exgaussian", WIDE),
+    "exgaussian": ("rt ~ so + (1 | subj)", "exgaussian", WIDE | {"beta": "gamma(4, 0.05)"}),
     "gamma": ("cost ~ so + x + (1 | subj)", "Gamma(link = 'log')", B),
     "beta": ("share ~ so + (1 | subj)", "Beta()", B),
     "se": ("y | se(s) ~ so + (1 + so | subj) + (1 | item)", "gaussian", B),
@@ -31,7 +32,7 @@ CASES = {
     "right_censored": ("capped | cens(late) ~ so + (1 | subj)", "lognormal", B),
     "interval_censored": ("y | cens(kind, upper) ~ so", "student", B),
     "censored_counts": ("count | cens(side) ~ so", "poisson", B),
-    "truncated": ("rt | trunc(lb = 250, ub = 1500) ~ so + (1 | subj)", "gaussian", WIDE),
+    "truncated": ("rt | trunc(lb = 250, ub = 1500) ~ so + (1 | subj)", "gaussian", WIDE | NARROW),
     "truncated_counts": ("count | trunc(lb = 1) ~ so", "negbinomial", B),
     "sigma": (
         "bf(y ~ so + (1 | subj), sigma ~ so + s + (1 | item))",
@@ -63,12 +64,17 @@ def test_agrees_with_brms(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_default_priors_are_those_of_brms(case):
-    row = pd.read_csv(FOLDER / "responses_reference.csv", index_col="case").loc[case]
+    row = pd.read_csv(FOLDER / "responses_reference.csv", index_col="case").fillna("").loc[case]
     texts = build(case).describe_priors().values()
     own = {text.partition(" (default)")[0] for text in texts if "(default)" in text}
     assert own - {"inv_gamma(0.4, 0.3)"} == set(
-        row.defaults.replace("_corr_cholesky", "").split("; ")
+        filter(None, row.defaults.replace("_corr_cholesky", "").split("; "))
     )
+
+
+def test_the_default_prior_of_the_delay():
+    model = bf.formula("rt ~ 1", DATA, family="exgaussian")
+    assert model.describe_priors()["beta"].startswith("gamma(1, 0.1) (default)")
 
 
 SCIPY = {
@@ -132,6 +138,16 @@ def test_simulated_values_are_truncated_and_censored(family):
         assert share.mean() == pytest.approx(expected, abs=4 * 0.5 / drawn.size**0.5)
 
 
+@pytest.mark.parametrize("family", ["gaussian", "student", "exgaussian"])
+def test_a_truncated_density_has_no_peak_from_rounding(family):
+    """As sigma grows, it tends to the uniform density between the bounds."""
+    model = bf.formula("y | trunc(1, 3) ~ 1", {"y": [1.5, 2]}, family=family)
+    point = {"Intercept": -5.0, "nu": 4.0, "beta": 1.0}
+    heights = [likelihood(model, point | {"sigma": sd}) for sd in (1e3, 1e7, 1e13, 1e20, 1e100)]
+    assert heights[0] == pytest.approx(np.log(1 / 4), abs=1e-3)
+    assert max(heights) < np.log(1 / 4) + 0.01
+
+
 @given(st.floats(-40, 40), st.floats(-25, 8))
 def test_the_exgaussian_at_any_delay(z, log_beta):
     with jax.enable_x64(True):
@@ -144,6 +160,14 @@ def test_the_exgaussian_at_any_delay(z, log_beta):
     else:
         expected = stats.exponnorm.logpdf(z, beta, -beta)
     assert float(found) == pytest.approx(expected, abs=1e-7, rel=1e-9)
+
+
+@given(st.floats(-30, 30), st.floats(-8, 8), st.floats(1e-9, 1 - 1e-9))
+def test_the_beta_at_any_precision(eta, log_phi, y):
+    with jax.enable_x64(True):
+        found = FAMILIES["beta"].distribution(eta, math.exp(log_phi)).log_prob(y)
+    expected = SCIPY["beta"][0](eta, math.exp(log_phi)).logpdf(y)
+    assert float(found) == pytest.approx(expected, abs=1e-9, rel=1e-10)
 
 
 @pytest.mark.parametrize(("link", "cdf"), [("logit", special.expit), ("probit", stats.norm.cdf)])
@@ -163,7 +187,7 @@ TIGHT |= {"shape": "gamma(20, 4)", "phi": "gamma(40, 2)", "beta": "gamma(9, 9)"}
 TIGHT |= {"Intercept_sigma": "normal(0, 0.5)", "Intercept_phi": "normal(3.5, 0.2)"}
 ON_SCALE = {
     "right_censored": {"Intercept": "normal(6, 0.3)"},
-    "truncated": {"Intercept": "normal(400, 50)", "sigma": "normal(150, 20)"},
+    "truncated": NARROW | {"b_so": "normal(0, 50)"},
     "phi": {"b_phi": "normal(0, 0.3)"},
 }
 
@@ -172,12 +196,18 @@ ON_SCALE = {
 @pytest.mark.parametrize("case", CASES)
 def test_calibration(case):
     known = {*build(case).fn.priors, "sd"}
-    priors = {key: own for key, own in TIGHT.items() if key in known} | ON_SCALE.get(case, {})
-    model = build(case, **priors | {"b": "normal(0, 0.1)", "b_so": "normal(0, 0.7)"})
-    if case == "truncated":
-        model = build(case, **priors)
+    priors = {key: own for key, own in TIGHT.items() if key in known}
+    priors |= {"b": "normal(0, 0.1)", "b_so": "normal(0, 0.7)"}
+    model = build(case, **priors | ON_SCALE.get(case, {}))
     check = bf.calibrate(model, model.without("so"), num_datasets=100, seed=1)
     assert check.passed and check.reliable.all()
+
+
+def test_a_deadline_holds_in_new_rows():
+    model = build("right_censored", Intercept="normal(6.4, 0.1)")
+    drawn = bf.simulate(model, data={"so": [0.5], "subj": ["new"]}, seed=1)["capped"]
+    assert drawn.max() == 600
+    assert np.mean(drawn == 600) == pytest.approx(0.5, abs=0.07)
 
 
 def test_terms_of_other_parameters():

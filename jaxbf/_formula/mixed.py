@@ -126,8 +126,12 @@ class MixedModel:
 
     @property
     def merging(self) -> Merging | None:
-        """The family's, unless rows with one predictor can differ in something else."""
-        return None if self.others or self.recording.is_cut else self.family.merging
+        """The family's, unless rows with one predictor can differ in something else.
+
+        Merged ratings take work for every category, which seldom pays in a crossed design.
+        """
+        is_dear = "Intercept" in self.family.extras and len(self.groupings) > 1
+        return None if self.others or self.recording.is_cut or is_dear else self.family.merging
 
     def arranged(self) -> "MixedModel":
         """The plain model with its effects integrated out, or else with its rows laid out."""

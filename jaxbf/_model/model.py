@@ -237,6 +237,11 @@ class Model:
             )
         names = [name for name in names_in(condition) if name not in {*known, *self._inputs}]
         self._require_new_inputs(names, known)
+        for name in self._fixed.keys() & set(names_in(condition)):
+            raise ModelError(
+                f"{name!r} is already fixed. Start from the model in which it is free, or write "
+                "its value in the condition."
+            )
         return self._derive(
             [" ".join(condition.text.split())],
             _conditions=(*self._conditions, condition),
@@ -326,7 +331,7 @@ class Model:
             return self
         with jax.enable_x64(True):
             region = plan_region(self._replace(region=None), self._conditions)
-        return self._replace(region=region.only(self._case))
+        return self._replace(region=region and region.only(self._case))
 
     @property
     def _factors(self) -> frozenset[str]:
@@ -355,7 +360,7 @@ class Model:
 
     def unconditioned(self) -> Self:
         """Internal: the model without those conditions."""
-        return self._replace(_conditions=(), region=None) if self.region else self
+        return self._replace(_conditions=(), region=None) if self._conditions else self
 
     @property
     def improper(self) -> frozenset[str]:

@@ -25,10 +25,13 @@ write.csv(d, "responses.csv", row.names = FALSE, quote = FALSE)
 
 b <- prior(normal(0, 1), class = b)
 wide <- prior(normal(0, 50), class = b)
+narrow <- wide + prior(normal(480, 40), class = Intercept) + prior(normal(120, 30), class = sigma) +
+  prior(normal(0, 40), class = sd)
 cases <- list(
   cumulative = list(rating ~ so + x + (1 + so | subj), cumulative(), b),
   cumulative_probit = list(rating ~ so + (1 | subj) + (1 | item), cumulative("probit"), b),
-  exgaussian = list(rt ~ so + (1 | subj), exgaussian(), wide),
+  # Under the default prior, 8% of the posterior has a beta so small that Stan's density underflows.
+  exgaussian = list(rt ~ so + (1 | subj), exgaussian(), wide + prior(gamma(4, 0.05), class = beta)),
   gamma = list(cost ~ so + x + (1 | subj), Gamma("log"), b),
   beta = list(share ~ so + (1 | subj), Beta(), b),
   se = list(y | se(s) ~ so + (1 + so | subj) + (1 | item), gaussian(), b),
@@ -36,7 +39,7 @@ cases <- list(
   right_censored = list(capped | cens(late) ~ so + (1 | subj), lognormal(), b),
   interval_censored = list(y | cens(kind, upper) ~ so, student(), b),
   censored_counts = list(count | cens(side) ~ so, poisson(), b),
-  truncated = list(rt | trunc(lb = 250, ub = 1500) ~ so + (1 | subj), gaussian(), wide),
+  truncated = list(rt | trunc(lb = 250, ub = 1500) ~ so + (1 | subj), gaussian(), narrow),
   truncated_counts = list(
     count | trunc(lb = 1) ~ so, negbinomial(), b + prior(inv_gamma(0.4, 0.3), class = shape)
   ),
@@ -50,12 +53,14 @@ cases <- list(
 results <- NULL
 for (name in names(cases)) {
   case <- cases[[name]]
+  # From Stan's own starts, the bounds are so far out that their probability rounds to 0.
+  init <- if (name == "truncated") function() list(Intercept = 480, sigma = 150) else NULL
   fit <- brm(
     case[[1]], d, case[[2]], case[[3]],
-    chains = 2, iter = 9000, warmup = 1000, control = list(adapt_delta = 0.9), init_r = 0.5,
+    chains = 2, iter = 9000, warmup = 1000, control = list(adapt_delta = 0.9), init = init, init_r = 0.5,
     save_pars = save_pars(all = TRUE), refresh = 0, seed = 1
   )
-  bridge <- bridge_sampler(fit, method = "warp3", repetitions = 2, silent = TRUE)
+  bridge <- bridge_sampler(fit, method = if (name == "truncated") "normal" else "warp3", repetitions = 2, silent = TRUE)
   priors <- prior_summary(fit)
   results <- rbind(results, data.frame(
     case = name, log_ml = round(mean(bridge$logml), 4),

@@ -14,7 +14,7 @@ from numpyro.distributions.util import validate_sample
 # From here two terms of Stirling's series are exact, and a difference of gammaln loses 1e-12.
 _STIRLING_FROM = 1e3
 # Below this, four terms of the normal tail's asymptotic series are exact to 1e-9.
-_FAR_TAIL = -25.0
+FAR_TAIL = -25.0
 
 
 class ShiftedLogNormal(dist.Distribution):
@@ -73,6 +73,30 @@ class StudentT(dist.StudentT):
         return constant - jnp.log(self.scale) - (self.df + 1) / 2 * jnp.log1p(squares / self.df)
 
 
+def _log_gamma(x: Any) -> Any:
+    """Stirling's series, eight steps further up. With its slope, it is far quicker than XLA's."""
+    shifted, ends = x + 8, x * (x + 7)
+    square = 1 / shifted**2
+    series = 1 / 12 - square * (1 / 360 - square * (1 / 1260 - square * (1 / 1680 - square / 1188)))
+    leading = (shifted - 0.5) * jnp.log(shifted) - shifted + math.log(math.tau) / 2
+    return leading + series / shifted - jnp.log(ends * (ends + 6) * (ends + 10) * (ends + 12))
+
+
+class Beta(dist.Beta):
+    """NumPyro's, with a quicker density."""
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        a, b = self.concentration1, self.concentration0
+        constant = _log_gamma(a + b) - _log_gamma(a) - _log_gamma(b)
+        return constant + (a - 1) * jnp.log(value) + (b - 1) * jnp.log1p(-value)
+
+
+def log_far_tail(z: Any) -> Any:
+    """The log normal probability below ``z``, plus ``z**2 / 2``, for ``z`` below `FAR_TAIL`."""
+    series = 1 - (1 - (3 - 15 / z**2) / z**2) / z**2
+    return jnp.log(-series / z) - math.log(math.tau) / 2
+
+
 class ExGaussian(dist.Distribution):
     """A normal plus an exponential of the mean ``beta``. As in brms, ``loc`` is the sum's mean."""
 
@@ -91,12 +115,11 @@ class ExGaussian(dist.Distribution):
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
         z, ratio = (value - self.loc + self.beta) / self.sigma, self.sigma / self.beta
-        is_far = z - ratio < _FAR_TAIL
-        near, far = jnp.where(is_far, 0, z - ratio), jnp.where(is_far, z - ratio, _FAR_TAIL)
+        is_far = z - ratio < FAR_TAIL
+        near, far = jnp.where(is_far, 0, z - ratio), jnp.where(is_far, z - ratio, FAR_TAIL)
         direct = ratio * (ratio / 2 - z) + jnp.log(jax.lax.erfc(-near / math.sqrt(2)) / 2)
         # There the two terms would cancel, as they do when the delay is short beside sigma.
-        series = 1 - (1 - (3 - 15 / far**2) / far**2) / far**2
-        limit = jnp.log(-series / far) - (z**2 + math.log(math.tau)) / 2
+        limit = log_far_tail(far) - z**2 / 2
         return jnp.where(is_far, limit, direct) - jnp.log(self.beta)
 
 

@@ -1,6 +1,7 @@
 """Response distributions, and brms's default priors for them."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.hints import OTHER_FAMILIES
 from jaxbf._formula.likelihood import tails
 from jaxbf._formula.likelihood.distributions import (
+    Beta,
     ExGaussian,
     NegativeBinomial,
     ShiftedLogNormal,
@@ -98,8 +100,9 @@ def _gamma(eta: Any, shape: Any) -> dist.Gamma:
     return dist.Gamma(shape, shape * jnp.exp(-eta))
 
 
-def _beta(logit: Any, phi: Any) -> dist.Beta:
-    return dist.Beta(jax.nn.sigmoid(logit) * phi, jax.nn.sigmoid(-logit) * phi)
+def _beta(logit: Any, phi: Any) -> Beta:
+    phi = jnp.minimum(phi, _LIMITING)
+    return Beta(jax.nn.sigmoid(logit) * phi, jax.nn.sigmoid(-logit) * phi)
 
 
 class _Ordinal(dist.Distribution):
@@ -114,8 +117,16 @@ class _Ordinal(dist.Distribution):
         return dist.constraints.integer_interval(1, len(self._thresholds) + 1)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        counts = _indicators(value, None, len(self._thresholds) + 1)
-        return self._sums_fn(self._eta, *counts, self._thresholds)
+        count = len(self._thresholds) + 1
+        if count < 4:
+            return self._sums_fn(self._eta, *_indicators(value, None, count), self._thresholds)
+        # Each row needs only two neighbouring thresholds, which part three categories.
+        first = jnp.clip(value - 1, 1, count - 2)
+        chosen = jnp.stack(_indicators(first, None, count - 2))
+        pair = [
+            jnp.tensordot(own, chosen, 1) for own in (self._thresholds[:-1], self._thresholds[1:])
+        ]
+        return self._sums_fn(self._eta, *_indicators(value - first + 1, None, 3), pair)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
         noise_fn = jax.random.normal if self._sums_fn is _probit_sums else jax.random.logistic
@@ -130,7 +141,7 @@ def _indicators(y: Any, trials: Any, count: int) -> list[Any]:
 def _logit_sums(eta: Any, *arguments: Any) -> Any:
     """A category's probability is a product of two logistic ones, and of a term in its width."""
     *counts, thresholds = arguments
-    widths = tails.log_difference(0.0, -jnp.diff(thresholds))
+    widths = [tails.log_difference(0.0, a - b) for a, b in itertools.pairwise(thresholds)]
     return sum(
         _binomial_sums(threshold - eta, counts[at], counts[at] + counts[at + 1])
         + (counts[at] * widths[at - 1] if at else 0)
@@ -140,10 +151,9 @@ def _logit_sums(eta: Any, *arguments: Any) -> Any:
 
 def _probit_sums(eta: Any, *arguments: Any) -> Any:
     *counts, thresholds = arguments
-    under, over = tails.normal(thresholds.reshape(-1, *[1] * jnp.ndim(eta)), eta, 1.0)
-    pairs = (under[1:], under[:-1]), (over[:-1], over[1:])
-    inner = jnp.where(under[1:] < over[:-1], *(tails.log_difference(*own) for own in pairs))
-    return sum(n * own for n, own in zip(counts, [under[0], *inner, over[-1]], strict=True))
+    ends = [tails.normal(threshold, eta, 1.0) for threshold in thresholds]
+    inner = [tails.log_within(*pair) for pair in itertools.pairwise(ends)]
+    return sum(n * own for n, own in zip(counts, [ends[0][0], *inner, ends[-1][1]], strict=True))
 
 
 def _nothing(*_: Any) -> float:

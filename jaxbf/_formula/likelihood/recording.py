@@ -41,7 +41,7 @@ class Censoring(NamedTuple):
     def in_new_rows(self, count: int) -> "Censoring":
         """With only the limits that all rows have."""
         left, right = np.full(count, self.left.min()), np.full(count, self.right.max())
-        is_common = np.ptp(self.left == left[0]) == 0, np.ptp(self.right == right[0]) == 0
+        is_common = np.all(self.left == left[0]), np.all(self.right == right[0])
         never = np.full(count, np.inf)
         left, right = left if is_common[0] else -never, right if is_common[1] else never
         return Censoring(np.zeros(count), left, right, never, never)

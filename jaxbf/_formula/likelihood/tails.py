@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
-from jaxbf._formula.likelihood.distributions import ExGaussian
+from jaxbf._formula.likelihood.distributions import FAR_TAIL, ExGaussian, log_far_tail
 
 Tails = tuple[Any, Any]
 # Past this shape or nu, a tail is within a millionth of its limit, and rounding would grow.
@@ -21,8 +21,20 @@ def _log(probability: Any) -> Any:
 
 
 def log_difference(larger: Any, smaller: Any) -> Any:
-    """``log(exp(larger) - exp(smaller))``."""
-    return larger + _log(-jnp.expm1(jnp.minimum(smaller - larger, 0)))
+    """``log(exp(larger) - exp(smaller))``, but no less than what rounding can tell from 0.
+
+    A truncated density is divided by this, and would otherwise have peaks made of rounding.
+    """
+    least = 1e-12 * (1 + jnp.abs(larger))
+    return larger + jnp.log(-jnp.expm1(jnp.minimum(smaller - larger, -least)))
+
+
+def log_within(lower: Tails, upper: Tails) -> Any:
+    """The log probability between two values, from whichever of their tails is the smaller."""
+    is_low = upper[0] < lower[1]
+    return log_difference(
+        jnp.where(is_low, upper[0], lower[1]), jnp.where(is_low, lower[0], upper[1])
+    )
 
 
 def log_between(tails_fn: Callable[[Any], Tails], low: Any, high: Any) -> Any:
@@ -39,7 +51,7 @@ def log_between(tails_fn: Callable[[Any], Tails], low: Any, high: Any) -> Any:
     upto, beyond = tails_fn(xp.where(has_high, high, other))
     under, over = jnp.where(has_low, under, -np.inf), jnp.where(has_low, over, 0)
     upto, beyond = jnp.where(has_high, upto, 0), jnp.where(has_high, beyond, -np.inf)
-    return jnp.where(upto < over, log_difference(upto, under), log_difference(over, beyond))
+    return log_within((under, over), (upto, beyond))
 
 
 @jax.custom_jvp
@@ -67,8 +79,12 @@ def _beta_tails(a: Any, b: Any, x: Any, rest: Any) -> Tails:
 
 
 def normal(value: Any, eta: Any, sigma: Any) -> Tails:
-    z = (value - eta) / sigma
-    return special.log_ndtr(z), special.log_ndtr(-z)
+    """From one error function, where JAX's log_ndtr would take several for each tail."""
+    distance = jnp.where((z := (value - eta) / sigma) < 0, -z, z)
+    outer = jax.lax.erfc(jnp.minimum(distance, -FAR_TAIL) / np.sqrt(2)) / 2
+    far = -jnp.maximum(distance, -FAR_TAIL)
+    small = jnp.where(distance < -FAR_TAIL, jnp.log(outer), log_far_tail(far) - far**2 / 2)
+    return jnp.where(z < 0, small, large := jnp.log1p(-outer)), jnp.where(z < 0, large, small)
 
 
 def lognormal(value: Any, eta: Any, sigma: Any, shift: Any = 0.0) -> Tails:
@@ -77,9 +93,12 @@ def lognormal(value: Any, eta: Any, sigma: Any, shift: Any = 0.0) -> Tails:
 
 def student(value: Any, eta: Any, sigma: Any, nu: Any) -> Tails:
     z, nu = (value - eta) / sigma, jnp.minimum(nu, _LIMITING)
-    # The integral's slope is infinite at the centre, although that of the tails is not.
-    squares = jnp.maximum(z**2, 1e-12 * nu)
-    outer = _beta_tails(nu / 2, 0.5, nu / (nu + squares), 0.5)[0] - np.log(2)
+    # Near the centre only the integral between -z and z is accurate, and far out only the rest.
+    squares = z**2 + 1e-200
+    is_near = squares < 1
+    central, rest = (0.5, nu / 2, squares / (nu + squares)), (nu / 2, 0.5, nu / (nu + squares))
+    found = _beta_integral(*(jnp.where(is_near, *pair) for pair in zip(central, rest, strict=True)))
+    outer = _log(jnp.where(is_near, 1 - found, found) / 2)
     inner = jnp.log1p(-jnp.exp(outer))
     return jnp.where(z < 0, outer, inner), jnp.where(z < 0, inner, outer)
 

@@ -75,8 +75,11 @@ def survey_sites(found: Mapping[str, Site], run: Run, unit: str | None) -> dict[
     return {n: survey(n, s) for n, s in found.items() if s["type"] in ("sample", "deterministic")}
 
 
-def plan_region(model: Any, conditions: Sequence[Expression]) -> Region:
-    """The region of a model, which has none as yet, and has an input for every name but a site."""
+def plan_region(model: Any, conditions: Sequence[Expression]) -> Region | None:
+    """The region of a model, which has none as yet, and has an input for every name but a site.
+
+    A statement about fixed sites alone goes with their priors.
+    """
     surveys = model.read_sites(lambda found, run: survey_sites(found, run, model.unit))
     text = " & ".join(own.text for own in conditions)
     used = [name for own in conditions for name in names_in(own)]
@@ -86,6 +89,9 @@ def plan_region(model: Any, conditions: Sequence[Expression]) -> Region:
         raise ModelError(f"The input {name!r} in the condition {text!r} must be a number.")
     shapes = {n: surveys[n].shape for n in names} | {n: x.shape for n, x in inputs.items()}
     statements = [own for x in conditions for own in read_statements(x, shapes, names)]
+    statements = [own for own in statements if not _is_settled(own, names, model.fixed)]
+    if not statements:
+        return None
     charts = _involved(model, surveys, names, text)
     if not charts:
         hint = suggest(next(iter(inputs), ""), [n for n, own in surveys.items() if own.chart])
@@ -115,6 +121,11 @@ def plan_region(model: Any, conditions: Sequence[Expression]) -> Region:
             "their priors. Check the direction of each comparison."
         )
     return found[0] if found[-1].has_walls else found[-1]
+
+
+def _is_settled(statement: Node, names: Collection[str], fixed: Collection[str]) -> bool:
+    named = {own.parts[0] for own in statement.walk() if own.kind == "name"}.intersection(names)
+    return bool(named) and named <= set(fixed)
 
 
 def sign_of(value: Any) -> float:
