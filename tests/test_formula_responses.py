@@ -32,7 +32,7 @@ CASES = {
     "right_censored": ("capped | cens(late) ~ so + (1 | subj)", "lognormal", B),
     "interval_censored": ("y | cens(kind, upper) ~ so", "student", B),
     "censored_counts": ("count | cens(side) ~ so", "poisson", B),
-    "truncated": ("rt | trunc(lb = 250, ub = 1500) ~ so + (1 | subj)", "gaussian", WIDE | NARROW),
+    "truncated": ("rt | trunc(lb = 250, ub = 900) ~ so + (1 | subj)", "gaussian", WIDE | NARROW),
     "truncated_counts": ("count | trunc(lb = 1) ~ so", "negbinomial", B),
     "sigma": (
         "bf(y ~ so + (1 | subj), sigma ~ so + s + (1 | item))",

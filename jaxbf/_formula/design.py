@@ -3,138 +3,33 @@
 import copy
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.contrasts import (
     Basis,
-    Coding,
     code_factor,
     orthogonal_polynomials,
     read_contrasts,
 )
-from jaxbf._formula.hints import RENAMED, Functions
+from jaxbf._formula.hints import RENAMED
 from jaxbf._formula.syntax import MAX_TERMS, Bar, Syntax, Term
 from jaxbf._formula.table import Factor, Table
-from jaxbf._model.expressions import NAME, NUMBER, Expression, normalise, parse_expression
+from jaxbf._formula.terms import Design, Effect, Grouping, contrasted_factors
+from jaxbf._formula.variables import (
+    AS_FACTOR,
+    Variable,
+    as_r_prints,
+    columns_in,
+    columns_of,
+    formula_functions,
+)
+from jaxbf._model.expressions import Expression, normalise, parse_expression
 
 MAX_GROUP_COLUMNS = 20
-_AS_FACTOR = ("C", "factor", "as.factor")
-
-
-def _center(values: Any, count: int | None) -> Any:
-    own = np.ravel(values)[:count]
-    return values - np.nansum(own) / np.sum(~np.isnan(own))
-
-
-def _scale(values: Any, count: int | None) -> Any:
-    own = np.ravel(centred := _center(values, count))[:count]
-    return centred / np.sqrt(np.nansum(own**2) / (np.sum(~np.isnan(own)) - 1))
-
-
-def _functions(count: int | None = None) -> Functions:
-    """Those of formulas. Means and spreads are those of the first ``count`` values."""
-    names = "log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos"
-    found = Functions({name: getattr(np, name) for name in names}, I=lambda x: x)
-    found.update(scale=lambda x: _scale(x, count), center=lambda x: _center(x, count))
-    return found
-
-
-class Effect(NamedTuple):
-    """A term other than the intercept.
-
-    Attributes
-    ----------
-    labels
-        The ways to write it, R's first.
-    off_centre
-        For each of its variables whose columns do not average 0, where they are 0.
-    """
-
-    labels: tuple[str, ...]
-    variables: frozenset[str]
-    columns: tuple[str, ...]
-    is_categorical: bool
-    off_centre: dict[str, str]
-
-    @property
-    def coefficients(self) -> tuple[str, ...]:
-        return tuple(f"b_{column}" for column in self.columns)
-
-
-class Design(NamedTuple):
-    """The columns of some terms, by name.
-
-    Attributes
-    ----------
-    bases
-        The sets of columns that are an arbitrary basis.
-    """
-
-    columns: dict[str, np.ndarray]
-    effects: tuple[Effect, ...]
-    bases: tuple[Basis, ...]
-
-
-class Grouping(NamedTuple):
-    """All that varies by one factor. ``correlated`` lists the columns of each LKJ matrix.
-
-    ``scales`` has the site of each column's standard deviation.
-    """
-
-    name: str
-    factor: Factor
-    columns: dict[str, np.ndarray]
-    correlated: tuple[tuple[str, ...], ...]
-    effects: tuple[Effect, ...]
-    scales: tuple[str, ...]
-    owner: str = ""
-
-    @property
-    def label(self) -> str:
-        """In the names of its effects. The ``owner`` is what it predicts, if not the mean."""
-        return f"{self.name}__{self.owner}" if self.owner else self.name
-
-    @property
-    def matrix(self) -> np.ndarray:
-        return np.column_stack(list(self.columns.values()))
-
-    @property
-    def size(self) -> int:
-        return len(self.factor.levels) * len(self.columns)
-
-
-class _Variable(NamedTuple):
-    """A factor's ``coding`` and each row's level, or else (row, column) numbers."""
-
-    label: str
-    values: np.ndarray
-    coding: Coding | None = None
-
-    def suffixes(self, by_contrasts: bool) -> Sequence[str]:
-        if self.coding is not None:
-            return self.coding.suffixes if by_contrasts else self.coding.levels
-        width = self.values.shape[1]
-        return [str(at + 1) for at in range(width)] if width > 1 else [""]
-
-    @property
-    def origin(self) -> str | None:
-        """Where its columns are 0, unless that is about their average."""
-        values = self.values if self.coding is None else self.coding.matrix
-        if np.all(np.abs(values.mean(axis=0)) <= 0.1 * values.std(axis=0)):
-            return None
-        if self.coding is None or values.any(axis=1).all():
-            return f"{self.label} is {'0' if self.coding is None else 'coded as 0'}"
-        return f"{self.label} is {self.coding.levels[values.any(axis=1).argmin()]}"
-
-    def column(self, index: int, by_contrasts: bool) -> np.ndarray:
-        if self.coding is None:
-            return self.values[:, index]
-        return self.coding.matrix[self.values, index] if by_contrasts else self.values == index
 
 
 class Designer:
@@ -155,22 +50,22 @@ class Designer:
         texts = [syntax.response, *(text for own in formulas for text in own.offsets)]
         texts += [text for term in terms for text in term if text != "Intercept"]
         added = {
-            (name, key): [own for own in _columns_in(expression) if own != "Inf"]
+            (name, key): [own for own in columns_in(expression) if own != "Inf"]
             for name, arguments in syntax.additions.items()
             for key, expression in arguments.items()
             if key != "sigma"
         }
         ends, codes = (added.pop(("cens", key), []) for key in ("y2", "x"))
-        self._needed = on_the_right = [*itertools.chain(*added.values()), *_columns_of(texts[1:])]
-        self.table = Table(data, [*_columns_of(texts[:1]), *codes, *on_the_right], ends)
+        self._needed = on_the_right = [*itertools.chain(*added.values()), *columns_of(texts[1:])]
+        self.table = Table(data, [*columns_of(texts[:1]), *codes, *on_the_right], ends)
         # A response made of several columns, such as a change from a baseline, may share some.
-        if len(own := set(_columns_of(texts[:1]))) == 1 and own <= set(on_the_right):
+        if len(own := set(columns_of(texts[:1]))) == 1 and own <= set(on_the_right):
             raise ModelError(
                 f"The response {own.pop()!r} is on both sides of the formula, so the model is no "
                 "distribution for it. Remove it from the right-hand side."
             )
         self._given = {normalise(name): read_contrasts(kind) for name, kind in contrasts.items()}
-        self._variables: dict[str, _Variable] = {}
+        self._variables: dict[str, Variable] = {}
 
     def on_rows(self, data: Any) -> "Designer":
         """A designer for other rows, with these rows' levels, centres and scales."""
@@ -208,7 +103,7 @@ class Designer:
         tables = [self._origin.table, self.table] if self._origin else [self.table]
         values = expression.evaluate(
             lambda name: np.concatenate([column_fn(table, name) for table in tables]),
-            _functions(size_fn(tables[0])),
+            formula_functions(size_fn(tables[0])),
         )
         return np.broadcast_to(values, sum(map(size_fn, tables)))
 
@@ -238,7 +133,7 @@ class Designer:
         plans = [
             [(self._variables[text], text in contrasted or self._is_jzs) for text in term]
             for term, contrasted in zip(
-                terms, _contrasted(terms, factors, has_intercept), strict=True
+                terms, contrasted_factors(terms, factors, has_intercept), strict=True
             )
         ]
         count = sum(math.prod(len(v.suffixes(how)) for v, how in plan) for plan in plans if plan)
@@ -260,7 +155,7 @@ class Designer:
             tuple(basis for part in parts for basis in part.bases),
         )
 
-    def _term(self, plan: Sequence[tuple[_Variable, bool]]) -> Design:
+    def _term(self, plan: Sequence[tuple[Variable, bool]]) -> Design:
         """One term's columns, from each of its variables and whether it enters by contrasts."""
         suffixes = [variable.suffixes(how) for variable, how in plan]
         arbitrary = {
@@ -293,13 +188,13 @@ class Designer:
         )
         return Design(columns, (effect,) if plan else (), tuple(bases))
 
-    def _variable(self, text: str) -> _Variable:
+    def _variable(self, text: str) -> Variable:
         if text == "Intercept":
-            return _Variable(text, np.ones((self.table.size, 1)))
-        expression, label = parse_expression(text), _as_r_prints(text)
+            return Variable(text, np.ones((self.table.size, 1)))
+        expression, label = parse_expression(text), as_r_prints(text)
         function, arguments, keywords = expression.call()
         if function == "poly":
-            return _Variable(label, self._polynomials(expression))
+            return Variable(label, self._polynomials(expression))
         if self._origin and (coding := self._origin._variables[text].coding):
             codes, levels = self.table.factor(coding.column).after(coding.levels)
             if levels != coding.levels:
@@ -307,9 +202,9 @@ class Designer:
                     f"The column {coding.column!r} has the new level {levels[-1]!r}, for which the "
                     f"model has no coefficient. {suggest(levels[-1], coding.levels)}"
                 )
-            return _Variable(label, codes, coding)
+            return Variable(label, codes, coding)
         name, contrasts = expression.name, None
-        if function in _AS_FACTOR:
+        if function in AS_FACTOR:
             name = arguments[0].name if arguments else None
             options = [option.name for option in (*arguments[1:], *keywords.values())]
             if name is None or len(options) > 1 or None in options:
@@ -320,7 +215,7 @@ class Designer:
         elif name is None or self._origin or self.table.is_numeric(name):
             values, first = self._predictor(expression), (self._origin or self).table.kept
             centre = values[: len(first)][first].mean() if self._is_jzs else 0
-            return _Variable(label, self._own(values)[:, None] - centre)
+            return Variable(label, self._own(values)[:, None] - centre)
         # brms finds a factor's levels before it drops incomplete rows, and those of text after.
         is_factor = function is not None or self.table.is_categorical(name)
         codes, levels = self.table.factor(name, of_all_rows=is_factor)
@@ -335,7 +230,7 @@ class Designer:
             )
         if contrasts is None:
             contrasts = self._given.get(name, "orthonormal" if self._is_jzs else "treatment")
-        return _Variable(label, codes, code_factor(name, levels, contrasts))
+        return Variable(label, codes, code_factor(name, levels, contrasts))
 
     def _polynomials(self, expression: Expression) -> np.ndarray:
         _, arguments, keywords = expression.call()
@@ -410,7 +305,7 @@ class Designer:
                     f"contrasts names {name!r}, which is not a column of the data. "
                     f"{suggest(name, factors or self.table.names)}"
                 )
-            if name in _columns_of(numeric):
+            if name in columns_of(numeric):
                 raise ModelError(
                     f"contrasts names {name!r}, which this formula uses as a number. Write "
                     f"factor({name}) in the formula, or remove that entry."
@@ -429,52 +324,3 @@ def _shared_label(effect: Effect, group: str) -> str:
             f"{group!r} is numeric. Write it with factor(), or give priors of your own."
         )
     return effect.labels[0].translate(RENAMED)
-
-
-def _contrasted(terms: Sequence[Term], factors: set[str], has_intercept: bool) -> list[set[str]]:
-    """For each term, the factors that enter by contrasts, and not by a column for every level.
-
-    Those are the ones without which the term is empty or lies within an earlier term (Chambers &
-    Hastie 1992). Without an intercept, the first factor of all takes its place.
-    """
-    chosen = []
-    for at, term in enumerate(terms):
-        earlier = [set(), *map(set, terms[:at])]
-        own = [text for text in term if text in factors]
-        contrasted = {text for text in own if any(set(term) - {text} <= old for old in earlier)}
-        if own and not has_intercept:
-            contrasted, has_intercept = contrasted - {own[0]}, True
-        chosen.append(contrasted)
-    return chosen
-
-
-def _as_r_prints(text: str) -> str:
-    """A variable with R's spelling of powers and numbers: the shorter form, or else the plain."""
-
-    def respell(match: re.Match) -> str:
-        if not match["number"]:
-            return "^" if match[0] == "**" else match[0]
-        value = float(match["number"])
-        forms = np.format_float_positional, np.format_float_scientific
-        return min((form(value, trim="-") for form in forms), key=len)
-
-    return re.sub(rf"(?P<number>{NUMBER})|{NAME}|\*\*", respell, text)
-
-
-def _columns_of(texts: Iterable[str]) -> Iterator[str]:
-    return (name for text in texts for name in _columns_in(parse_expression(text)))
-
-
-def _columns_in(expression: Expression) -> Iterator[str]:
-    function, arguments, _ = expression.call()
-    if function in (*_AS_FACTOR, "poly", "offset"):
-        yield from (name for argument in arguments[:1] for name in _columns_in(argument))
-    else:
-        found: list[str] = []
-
-        def note(name: str) -> np.float64:
-            found.append(name)
-            return np.float64(1)
-
-        expression.evaluate(note, _functions())
-        yield from found

@@ -16,9 +16,9 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._formula.design import Effect, Grouping
 from jaxbf._formula.predictors import Predictor
 from jaxbf._formula.priors import Prior
+from jaxbf._formula.terms import Effect, Grouping
 
 SCALES = {"r_fixed": 0.5, "r_random": 1.0, "r_continuous": math.sqrt(2) / 4}
 

@@ -12,7 +12,6 @@ import numpyro
 import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag
 
-from jaxbf._formula.design import Grouping
 from jaxbf._formula.likelihood.collapsed import (
     Collapsed,
     CrossProducts,
@@ -27,6 +26,7 @@ from jaxbf._formula.likelihood.quadrature import Levels, distinct_levels, integr
 from jaxbf._formula.likelihood.recording import Recorded, Recording
 from jaxbf._formula.predictors import Predictor, correlation_site
 from jaxbf._formula.priors import Prior
+from jaxbf._formula.terms import Grouping
 from jaxbf._model.distributions import Correlation, key_from
 
 # With more parameters, chains would have to run on the dearer density of quadrature.

@@ -13,7 +13,7 @@ import pandas as pd
 
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.contrasts import Basis
-from jaxbf._formula.design import Designer, Effect, Grouping
+from jaxbf._formula.design import Designer
 from jaxbf._formula.exact import refuse_exact_fit
 from jaxbf._formula.hints import Aliases, explain_intercept, spell_call
 from jaxbf._formula.jzs import Block
@@ -21,6 +21,7 @@ from jaxbf._formula.mixed import MixedModel
 from jaxbf._formula.predictors import Predictor, correlation_site, read_predictor
 from jaxbf._formula.response import read_conditions
 from jaxbf._formula.syntax import Syntax
+from jaxbf._formula.terms import Effect, Grouping
 from jaxbf._model import Model
 from jaxbf._model.expressions import normalise, parse_expression
 from jaxbf._model.hypotheses import read_interval

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbf._formula.contrasts import Basis
-from jaxbf._formula.design import Designer, Effect, Grouping
+from jaxbf._formula.design import Designer
 from jaxbf._formula.hints import Aliases
 from jaxbf._formula.priors import Parameter
 from jaxbf._formula.syntax import Syntax
+from jaxbf._formula.terms import Effect, Grouping
 
 
 class Predictor(NamedTuple):

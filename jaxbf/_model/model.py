@@ -27,6 +27,7 @@ from jaxbf._model.hypotheses import (
     require_sites,
 )
 from jaxbf._model.inputs import Role, is_number, tidy
+from jaxbf._model.knowledge import Knowledge
 from jaxbf._model.lineage import ancestors, trace_parents
 from jaxbf._model.log_density import LogDensity
 from jaxbf._model.regions.conditions import names_in, parse_condition
@@ -40,7 +41,7 @@ from jaxbf._processes import require_own_backend
 Result = TypeVar("Result")
 
 
-class Model:
+class Model(Knowledge):
     """A NumPyro model with its inputs: data, prior parameters and anything else that it takes.
 
     Every argument is bound to its name, defaulted ones too, and any of them can be a key of a
@@ -53,21 +54,6 @@ class Model:
     *args, **kwargs
         Its arguments.
     """
-
-    dropped_rows: tuple[int, ...] = ()
-    """Internal: digests of the rows of a frame that were left out."""
-
-    may_read_types = True
-    """Internal: whether the function is code that could act on the types of its inputs."""
-
-    is_always_defined = False
-    """Internal: whether every parameter value is known to give valid distributions."""
-
-    takes_frames = False
-    """Internal: whether a data set is a frame, and not a dictionary of inputs."""
-
-    unit: str | None = None
-    """Internal: an improper scale parameter, in units of which all proper priors are stated."""
 
     region: Region | None = None
     """Internal: where the conditions of `restrict` hold."""
@@ -140,11 +126,6 @@ class Model:
     def fixed(self) -> Mapping[str, np.ndarray]:
         """The fixed sites and their values."""
         return MappingProxyType(self._fixed)
-
-    @property
-    def priors_from_data(self) -> frozenset[str] | None:
-        """Internal: the sites whose default prior was computed from the data, if that is known."""
-        return None
 
     @property
     def origin(self) -> object:
@@ -271,20 +252,6 @@ class Model:
         """
         raise self._lacks_terms()
 
-    def free_terms(self) -> dict[str, frozenset[str]]:
-        """Internal: the variables of each fixed term of a formula that is still there."""
-        raise self._lacks_terms()
-
-    def notes_on_terms(self) -> tuple[str, ...]:
-        """Internal: where a term is tested, if leaving it out does not test an average effect."""
-        return ()
-
-    def _lacks_terms(self) -> ModelError:
-        return ModelError(
-            f"{self.name} is not a formula, so it has no terms. Make its nested models with "
-            ".fix(site=0), and pass them to jaxbf.compare."
-        )
-
     def as_prior(self, *factors: str) -> Self:
         """The model with these factors, or observed sites, counted as part of its prior.
 
@@ -389,21 +356,6 @@ class Model:
         added = {self.data_input(site): values for site, values in data.items()}
         return self._replace(_inputs=self._inputs | added, _hidden=self._hidden | set(added))
 
-    def suited_to(self, stacks: Mapping[str, np.ndarray]) -> Self:
-        """Internal: the same model, in a form that is accurate for these stacks of data sets."""
-        return self
-
-    def require_finite_integral(self) -> None:
-        """Internal: raise if the marginal likelihood is known to be infinite."""
-
-    def generative(self) -> Self:
-        """Internal: the same model, in a form whose every site can be drawn."""
-        return self
-
-    def integrated(self, rule: int) -> Self:
-        """Internal: the model with effects integrated by a numbered rule, if it has that rule."""
-        return self
-
     def expanded(self, centred: Collection[str]) -> Self:
         """Internal: the same model, with all its group effects as standard normal parameters."""
         return self.non_centring(centred) if centred else self
@@ -412,20 +364,6 @@ class Model:
     def rows(self) -> Any:
         """Internal: what `for_rows` takes, to give another model this one's design."""
         return {name: own for name, own in self._inputs.items() if name not in self._hidden}
-
-    @property
-    def categories(self) -> tuple[str, ...]:
-        """Internal: the names of the response's values, if it has such."""
-        return ()
-
-    @property
-    def censored(self) -> bytes | None:
-        """Internal: what tells which values are censored, and how, if that is known."""
-        return None
-
-    def public_name(self, site: str) -> str:
-        """Internal: an observed site's name, for users."""
-        return site
 
     def for_rows(self, data: Any) -> Self:
         """Internal: the same model of another design, only to be simulated."""

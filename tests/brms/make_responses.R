@@ -39,7 +39,7 @@ cases <- list(
   right_censored = list(capped | cens(late) ~ so + (1 | subj), lognormal(), b),
   interval_censored = list(y | cens(kind, upper) ~ so, student(), b),
   censored_counts = list(count | cens(side) ~ so, poisson(), b),
-  truncated = list(rt | trunc(lb = 250, ub = 1500) ~ so + (1 | subj), gaussian(), narrow),
+  truncated = list(rt | trunc(lb = 250, ub = 900) ~ so + (1 | subj), gaussian(), narrow),
   truncated_counts = list(
     count | trunc(lb = 1) ~ so, negbinomial(), b + prior(inv_gamma(0.4, 0.3), class = shape)
   ),

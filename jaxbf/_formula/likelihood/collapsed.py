@@ -16,8 +16,8 @@ import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag, cho_solve, solve_triangular
 from scipy import sparse
 
-from jaxbf._formula.design import Grouping
 from jaxbf._formula.likelihood.orthogonal import Decomposition, decompose
+from jaxbf._formula.terms import Grouping
 
 MAX_SCHUR_WORK = 150_000
 # The least noise variance, over the response's sum of squares, at which rounding in the

@@ -14,7 +14,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
-from jaxbf._formula.design import Grouping
+from jaxbf._formula.terms import Grouping
 
 # The padded size, for each distinct row, up to which so many axes are quicker than indexing.
 _MAX_PADDING = {2: 2.5, 1: 1.6}

@@ -101,7 +101,12 @@ class Recorded(dist.Distribution):
         if lowest is None:
             return found
         is_inside = (value > lowest) & (value <= highest)
-        return jnp.where(is_inside, found - self._log_between(lowest, highest), -np.inf)
+        if self._step and np.all((lowest == 0) & (highest == np.inf)):
+            # The usual case, of counts without their zeros, needs no special function.
+            mass = jnp.log(-jnp.expm1(jnp.minimum(self._whole.log_prob(0), -1e-300)))
+        else:
+            mass = self._log_between(lowest, highest)
+        return jnp.where(is_inside, found - mass, -np.inf)
 
     def _codes(self, limits: Censoring, value: Any) -> Any:
         is_inside = (value >= limits.start + self._step) & (value <= limits.stop)
