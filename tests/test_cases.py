@@ -62,6 +62,7 @@ def test_fifty_draws_of_two_hundred_parameters():
         bf.Fit.from_draws(bf.Model(model), {"means": draws})
 
 
+@pytest.mark.slow
 def test_a_loop_over_data_sets_compiles_once_and_keeps_nothing(compilations):
     def run(seeds):
         for seed in seeds:

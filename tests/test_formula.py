@@ -132,7 +132,7 @@ def test_each_path_against_the_dense_normal_density(monkeypatch, integrated):
     if integrated == "largest":
         monkeypatch.setattr("jaxbf._formula.likelihood.collapsed.MAX_SCHUR_WORK", 0)
     if integrated == "none":
-        monkeypatch.setattr("jaxbf._formula.build.cross_products", lambda *_: None)
+        monkeypatch.setattr("jaxbf._formula.mixed.cross_products", lambda *_: None)
     model = bf.formula(TEXT, DATA, priors=B)
     assert repr(model).count("integrated out") == {"all": 3, "largest": 1, "none": 0}[integrated]
     mean, groups = dense_moments()

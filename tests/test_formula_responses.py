@@ -20,7 +20,7 @@ from tests.oracles import agrees
 FOLDER = Path(__file__).parent / "brms"
 DATA = pd.read_csv(FOLDER / "responses.csv")
 B, WIDE = {"b": "normal(0, 1)"}, {"b": "normal(0, 50)"}
-NARROW = {"Intercept": "normal(480, 40)", "sigma": "normal(120, 30)", "sd": "normal(0, 40)"}
+NARROW = {"Intercept": "normal(480, 40)", "sigma": "normal(120, 30)"}
 CASES = {
     "cumulative": ("rating ~ so + x + (1 + so | subj)", "cumulative", B),
     "cumulative_probit": ("rating ~ so + (1 | subj) + (1 | item)", "cumulative('probit')", B),
@@ -32,7 +32,7 @@ CASES = {
     "right_censored": ("capped | cens(late) ~ so + (1 | subj)", "lognormal", B),
     "interval_censored": ("y | cens(kind, upper) ~ so", "student", B),
     "censored_counts": ("count | cens(side) ~ so", "poisson", B),
-    "truncated": ("rt | trunc(lb = 250, ub = 900) ~ so + (1 | subj)", "gaussian", WIDE | NARROW),
+    "truncated": ("rt | trunc(lb = 250, ub = 900) ~ so", "gaussian", WIDE | NARROW),
     "truncated_counts": ("count | trunc(lb = 1) ~ so", "negbinomial", B),
     "sigma": (
         "bf(y ~ so + (1 | subj), sigma ~ so + s + (1 | item))",
@@ -146,6 +146,21 @@ def test_a_truncated_density_has_no_peak_from_rounding(family):
     heights = [likelihood(model, point | {"sigma": sd}) for sd in (1e3, 1e7, 1e13, 1e20, 1e100)]
     assert heights[0] == pytest.approx(np.log(1 / 4), abs=1e-3)
     assert max(heights) < np.log(1 / 4) + 0.01
+
+
+@pytest.mark.parametrize("family", ["poisson", "negbinomial"])
+@pytest.mark.parametrize("bounds", ["lb = 1", "lb = 2", "ub = 3", "2, 3"])
+def test_truncated_counts_have_no_probability_above_one(family, bounds):
+    model = bf.formula(f"y | trunc({bounds}) ~ 1", {"y": [2]}, family=family)
+
+    def height(eta, log_shape):
+        point = {"Intercept": eta, "shape": jax.numpy.exp(log_shape)}
+        site = handlers.trace(handlers.substitute(model.fn, point)).get_trace()["(y)"]
+        return site["fn"].log_prob(site["value"])
+
+    with jax.enable_x64(True):
+        heights = jax.jit(jax.vmap(height))(*np.sinh(np.mgrid[-7:7:60j, -6:6:60j]).reshape(2, -1))
+    assert -2 < np.nanmax(heights) < 1e-3
 
 
 @given(st.floats(-40, 40), st.floats(-25, 8))

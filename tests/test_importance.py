@@ -52,6 +52,7 @@ def test_under_vmap():
     assert curve.method == "importance sampling"
 
 
+@pytest.mark.slow
 def test_errors_are_honest_on_a_curved_posterior():
     model, truth = bf.Model(exact.banana), exact.banana_log_ml(1)
     results = [bf.marginal_likelihood(model, seed=seed) for seed in range(100)]

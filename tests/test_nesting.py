@@ -46,7 +46,7 @@ MEANS, SET = bf.Model(two_means), bf.Model(handlers.substitute(two_means, {"a": 
         (lambda: bf.Model(stepping).fix(shift=0), "'shift' has no prior of its own"),
         (lambda: SET.fix(a=0), "'a' is given its value by a handler"),
         (lambda: SET.restrict(a=(0, None)), "'a' is given its value by a handler"),
-        (lambda: MEANS.restrict(b=("a", None)), "'a' is a parameter.*difference"),
+        (lambda: MEANS.restrict(b=("a", None)), "'a' is a parameter.*as a condition"),
         (lambda: MEANS.restrict(b=(0, "total")), "'total' is a parameter"),
         (lambda: MEANS.restrict(b=("-a", None)), "'-a' is a parameter"),
     ],

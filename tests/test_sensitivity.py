@@ -23,6 +23,7 @@ both_routes = pytest.mark.parametrize("method", [None, bf.Bridge()], ids=["defau
 
 
 @both_routes
+@pytest.mark.slow
 def test_scale_and_location_far_into_conflict(method):
     locations, scales = np.linspace(-6, 6, 25), np.geomspace(0.1, 10, 7)
     curve = bf.sensitivity(

@@ -317,6 +317,7 @@ def test_float32_arrays_that_a_model_closes_over():
     agrees(estimate(model), joint - posterior.logpdf(1000))
 
 
+@pytest.mark.slow
 def test_float32_numpyro_before_and_after():
     data, x = 100 + Y, np.linspace(1, 2, len(Y))
 

@@ -55,9 +55,6 @@ class Model(Knowledge):
         Its arguments.
     """
 
-    region: Region | None = None
-    """Internal: where the conditions of `restrict` hold."""
-
     def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
             raise ModelError(f"Model takes a NumPyro model function first, but got {fn!r}.")
@@ -70,6 +67,7 @@ class Model(Knowledge):
         self._notes: tuple[str, ...] = ()
         self._restricted: dict[str, Any] = {}
         self._conditions: tuple[Expression, ...] = ()
+        self.region: Region | None = None
         self._case: int | None = None
         self._hidden: frozenset[str] = frozenset()
         self._fixed: dict[str, np.ndarray] = {}

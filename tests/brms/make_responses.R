@@ -25,8 +25,7 @@ write.csv(d, "responses.csv", row.names = FALSE, quote = FALSE)
 
 b <- prior(normal(0, 1), class = b)
 wide <- prior(normal(0, 50), class = b)
-narrow <- wide + prior(normal(480, 40), class = Intercept) + prior(normal(120, 30), class = sigma) +
-  prior(normal(0, 40), class = sd)
+narrow <- wide + prior(normal(480, 40), class = Intercept) + prior(normal(120, 30), class = sigma)
 cases <- list(
   cumulative = list(rating ~ so + x + (1 + so | subj), cumulative(), b),
   cumulative_probit = list(rating ~ so + (1 | subj) + (1 | item), cumulative("probit"), b),
@@ -39,7 +38,8 @@ cases <- list(
   right_censored = list(capped | cens(late) ~ so + (1 | subj), lognormal(), b),
   interval_censored = list(y | cens(kind, upper) ~ so, student(), b),
   censored_counts = list(count | cens(side) ~ so, poisson(), b),
-  truncated = list(rt | trunc(lb = 250, ub = 900) ~ so + (1 | subj), gaussian(), narrow),
+  # With group effects, some proposals lie where Stan's truncated density is infinite.
+  truncated = list(rt | trunc(lb = 250, ub = 900) ~ so, gaussian(), narrow),
   truncated_counts = list(
     count | trunc(lb = 1) ~ so, negbinomial(), b + prior(inv_gamma(0.4, 0.3), class = shape)
   ),
@@ -60,7 +60,7 @@ for (name in names(cases)) {
     chains = 2, iter = 9000, warmup = 1000, control = list(adapt_delta = 0.9), init = init, init_r = 0.5,
     save_pars = save_pars(all = TRUE), refresh = 0, seed = 1
   )
-  bridge <- bridge_sampler(fit, method = if (name == "truncated") "normal" else "warp3", repetitions = 2, silent = TRUE)
+  bridge <- bridge_sampler(fit, method = "warp3", repetitions = 2, silent = TRUE)
   priors <- prior_summary(fit)
   results <- rbind(results, data.frame(
     case = name, log_ml = round(mean(bridge$logml), 4),

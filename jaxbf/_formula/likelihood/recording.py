@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from jaxbf._formula.likelihood.families import Family
-from jaxbf._formula.likelihood.tails import log_between
+from jaxbf._formula.likelihood.tails import log_between, log_difference
 
 LEFT, RIGHT, INTERVAL = -1, 1, 2
 
@@ -103,7 +103,7 @@ class Recorded(dist.Distribution):
         is_inside = (value > lowest) & (value <= highest)
         if self._step and np.all((lowest == 0) & (highest == np.inf)):
             # The usual case, of counts without their zeros, needs no special function.
-            mass = jnp.log(-jnp.expm1(jnp.minimum(self._whole.log_prob(0), -1e-300)))
+            mass = log_difference(0.0, self._whole.log_prob(0))
         else:
             mass = self._log_between(lowest, highest)
         return jnp.where(is_inside, found - mass, -np.inf)

@@ -75,7 +75,12 @@ _beta_integral.defjvps(
 
 def _beta_tails(a: Any, b: Any, x: Any, rest: Any) -> Tails:
     a, b, x, rest = jnp.broadcast_arrays(a, b, x, rest)
-    return _log(_beta_integral(a, b, x)), _log(_beta_integral(b, a, rest))
+    under, over = _log(_beta_integral(a, b, x)), _log(_beta_integral(b, a, rest))
+    # Where one argument has rounded to 1, the other still holds the answer.
+    return (
+        jnp.where(rest < 1e-9, log_difference(0.0, over), under),
+        jnp.where(x < 1e-9, log_difference(0.0, under), over),
+    )
 
 
 def normal(value: Any, eta: Any, sigma: Any) -> Tails:
@@ -134,5 +139,6 @@ def poisson(value: Any, eta: Any) -> Tails:
 
 def negbinomial(value: Any, eta: Any, shape: Any) -> Tails:
     shape = jnp.minimum(shape, _LIMITING)
-    shares = (jax.nn.sigmoid(sign * (jnp.log(shape) - eta)) for sign in (1, -1))
+    logit = jnp.clip(jnp.log(shape) - eta, -600, 600)
+    shares = jax.nn.sigmoid(logit), jax.nn.sigmoid(-logit)
     return _of_counts(value, lambda count: _beta_tails(shape, count, *shares))
