@@ -90,8 +90,8 @@ def bayesfactor(name):
         start, done = time.time(), subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         return "  BayesFactor is not installed, or failed"
-    first, second, error = map(float, done.stdout.split()[-3:])
-    return f"{time.time() - start - second * (first < 20):>9.1f}{second:>8.2f}{error:>8.3f}"
+    _, second, error = map(float, done.stdout.split()[-3:])
+    return f"{time.time() - start - second:>9.1f}{second:>8.2f}{error:>8.3f}"
 
 
 def main():
@@ -102,7 +102,9 @@ def main():
         calls = processes.measure(__spec__.name, "run", name, least=count, most=count)
         seconds = [call["seconds"] for call in calls] + [np.nan]
         line = f"{name:<26}{seconds[0]:>6.1f}{seconds[1]:>8.2f}{calls[0]['error']:>8.3f}"
-        line += bayesfactor(name) if name in JZS and shutil.which("Rscript") else ""
+        # BayesFactor would take as long for each point of the curve as for its first.
+        has_peer = name in JZS and name != "their curve" and shutil.which("Rscript")
+        line += bayesfactor(name) if has_peer else ""
         print(line + "  FLAGGED" * (not calls[0]["is_sound"]), flush=True)
 
 

@@ -7,16 +7,12 @@ d <- read.csv(args[1], stringsAsFactors = TRUE)
 d$id <- factor(d$id)
 set.seed(1)
 
-slopes <- function(text, scale) lmBF(as.formula(text), d, whichRandom = "id", rscaleFixed = scale)
+slopes <- function(text) lmBF(as.formula(text), d, whichRandom = "id")
 ask <- switch(args[2],
   "t-test" = function() list(ttestBF(formula = y ~ a, data = d)),
   "ANOVA" = function() list(anovaBF(y ~ a * b * c, d)),
-  "random slopes" = function() list(slopes("y ~ b + id + b:id", 0.5) / slopes("y ~ id + b:id", 0.5)),
-  "their curve" = function() {
-    null <- slopes("y ~ id + b:id", 0.5)
-    lapply(seq(0.05, 1.5, length.out = 100), function(r) slopes("y ~ b + id + b:id", r) / null)
-  }
+  "random slopes" = function() list(slopes("y ~ b + id + b:id") / slopes("y ~ id + b:id"))
 )
 first <- system.time(found <- ask())[["elapsed"]]
-second <- if (first < 20) system.time(ask())[["elapsed"]] else first
+second <- system.time(ask())[["elapsed"]]
 cat("\n", first, second, max(sapply(found, function(one) max(extractBF(one)$error))), "\n")

@@ -141,4 +141,5 @@ def negbinomial(value: Any, eta: Any, shape: Any) -> Tails:
     shape = jnp.minimum(shape, _LIMITING)
     logit = jnp.clip(jnp.log(shape) - eta, -600, 600)
     shares = jax.nn.sigmoid(logit), jax.nn.sigmoid(-logit)
-    return _of_counts(value, lambda count: _beta_tails(shape, count, *shares))
+    # JAX's integral is 0 at a much smaller shape, which would let a truncated density soar.
+    return _of_counts(value, lambda count: _beta_tails(jnp.maximum(shape, 1e-8), count, *shares))
