@@ -96,7 +96,24 @@ def likelihood(model, point, **inputs):
         return float(site["fn"].log_prob(site["value"]).sum())
 
 
-@pytest.mark.parametrize("family", SCIPY)
+TRUNCATED = [name for name in SCIPY if name != "beta"]
+
+
+def test_a_censored_beta():
+    model = bf.formula("y | cens(how) ~ 1", {"y": [0.2, 0.9], "how": [-1, 1]}, family="beta")
+    fn = SCIPY["beta"][0](0.8, 6.0)
+    found = likelihood(model, {"Intercept": 0.8, "phi": 6.0})
+    assert found == pytest.approx(fn.logcdf(0.2) + fn.logsf(0.9))
+
+
+def test_a_truncated_gamma_of_a_tiny_shape_is_log_uniform():
+    model = bf.formula("y | trunc(1, 3) ~ 1", {"y": [2.0]}, family="gamma")
+    for shape in (1e-7, 1e-18, 1e-100):
+        found = likelihood(model, {"Intercept": 0.0, "shape": shape})
+        assert found == pytest.approx(-np.log(2 * np.log(3)), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", TRUNCATED)
 def test_censored_and_truncated_likelihoods(family):
     make_fn, extras = SCIPY[family]
     fn, is_count = make_fn(0.8, *extras), FAMILIES[family].is_count
@@ -121,7 +138,7 @@ def test_censored_and_truncated_likelihoods(family):
     "family",
     [
         pytest.param(x, marks=[pytest.mark.slow] * (x not in ("exgaussian", "poisson")))
-        for x in SCIPY
+        for x in TRUNCATED
     ],
 )
 def test_simulated_values_are_truncated_and_censored(family):
@@ -250,6 +267,7 @@ def make(text, family="gaussian", data=DATA, **priors):
         (make("rating ~ so", "cumulative('cloglog')"), "cloglog.*not supported"),
         (make("late ~ so", "beta"), "between 0 and 1"),
         (make("y | weights(s) ~ so"), r"weights\(\) is not supported"),
+        (make("share | trunc(0, 1) ~ 1", "beta"), "not supported for the beta"),
         (make("y | se(so) ~ 1"), "must be positive"),
         (make("y | se(s) + se(s) ~ 1"), "twice"),
         (make("y | se(s, sigma = 2) ~ 1"), "sigma = TRUE"),

@@ -88,7 +88,9 @@ def read_conditions(designer: Designer, syntax: Syntax, family: str) -> Response
         raise ModelError(f"trials({given['trials']['x'].text}) must be whole numbers from 0.")
     takers = {
         "se": ["gaussian", "student"],
-        **{key: [name for name, own in FAMILIES.items() if own.tails] for key in ("cens", "trunc")},
+        "cens": [name for name, own in FAMILIES.items() if own.tails],
+        # At a small phi, rounding would decide a beta's probability between two bounds.
+        "trunc": [name for name, own in FAMILIES.items() if own.tails and name != "beta"],
     }
     for name in (name for name in takers if name in given and family not in takers[name]):
         raise ModelError(

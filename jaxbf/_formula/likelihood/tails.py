@@ -13,7 +13,7 @@ from jaxbf._formula.likelihood.distributions import FAR_TAIL, ExGaussian, log_fa
 Tails = tuple[Any, Any]
 # Past this shape or nu, a tail is within a millionth of its limit, and rounding would grow.
 _LIMITING = 1e7
-_TINY = 1e-300
+_TINY, _LEAST_SHAPE = 1e-300, 1e-8
 
 
 def _log(probability: Any) -> Any:
@@ -32,9 +32,10 @@ def log_difference(larger: Any, smaller: Any) -> Any:
 def log_within(lower: Tails, upper: Tails) -> Any:
     """The log probability between two values, from whichever of their tails is the smaller."""
     is_low = upper[0] < lower[1]
-    return log_difference(
-        jnp.where(is_low, upper[0], lower[1]), jnp.where(is_low, lower[0], upper[1])
-    )
+    smaller = jnp.where(is_low, lower[0], upper[1])
+    # A tail that has underflowed to its floor would take too much away.
+    smaller = jnp.where(jnp.abs(smaller - np.log(_TINY)) < 1e-9, -np.inf, smaller)
+    return log_difference(jnp.where(is_low, upper[0], lower[1]), smaller)
 
 
 def log_between(tails_fn: Callable[[Any], Tails], low: Any, high: Any) -> Any:
@@ -114,13 +115,20 @@ def exgaussian(value: Any, eta: Any, sigma: Any, beta: Any) -> Tails:
     return log_difference(under, delayed), jnp.logaddexp(over, delayed)
 
 
+def _at_any_shape(tails_fn: Callable[[Any], Tails], shape: Any) -> Tails:
+    """At a tiny shape JAX gives an upper tail of 0, and the true one is in proportion to it."""
+    under, over = tails_fn(jnp.maximum(shape, _LEAST_SHAPE))
+    over += jnp.minimum(jnp.log(shape / _LEAST_SHAPE), 0)
+    return under, jnp.maximum(over, np.log(_TINY))
+
+
 def _gamma_tails(shape: Any, x: Any) -> Tails:
     shape, x = jnp.broadcast_arrays(shape, jnp.maximum(x, _TINY))
     return _log(special.gammainc(shape, x)), _log(special.gammaincc(shape, x))
 
 
 def gamma(value: Any, eta: Any, shape: Any) -> Tails:
-    return _gamma_tails(shape, value * shape * jnp.exp(-eta))
+    return _at_any_shape(lambda own: _gamma_tails(own, value * shape * jnp.exp(-eta)), shape)
 
 
 def beta(value: Any, eta: Any, phi: Any) -> Tails:
@@ -141,5 +149,6 @@ def negbinomial(value: Any, eta: Any, shape: Any) -> Tails:
     shape = jnp.minimum(shape, _LIMITING)
     logit = jnp.clip(jnp.log(shape) - eta, -600, 600)
     shares = jax.nn.sigmoid(logit), jax.nn.sigmoid(-logit)
-    # JAX's integral is 0 at a much smaller shape, which would let a truncated density soar.
-    return _of_counts(value, lambda count: _beta_tails(jnp.maximum(shape, 1e-8), count, *shares))
+    return _of_counts(
+        value, lambda count: _at_any_shape(lambda own: _beta_tails(own, count, *shares), shape)
+    )
