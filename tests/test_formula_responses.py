@@ -226,7 +226,9 @@ ON_SCALE = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_calibration(case):
+def test_calibration(case, monkeypatch):
+    # With group effects on sigma, so many data sets would take many minutes.
+    monkeypatch.setitem(CASES, "sigma", ("y ~ so + (1 | subj), sigma ~ so", *CASES["sigma"][1:]))
     known = {*build(case).fn.priors, "sd"}
     priors = {key: own for key, own in TIGHT.items() if key in known}
     priors |= {"b": "normal(0, 0.1)", "b_so": "normal(0, 0.7)"}
