@@ -174,7 +174,7 @@ class Table:
     def variance(self) -> np.ndarray:
         own = self.column("variance")
         if self.cases:
-            shares = [np.exp(x.column("log_ml") - self._total()) for x in (self, *self.cases)]
+            shares = np.exp([x.column("log_ml") for x in (self, *self.cases)] - self._total())
             own = np.sum(np.square(shares) * [own, *(x.variance for x in self.cases)], axis=0)
         return own + (self.mass.variance if self.mass else 0)
 

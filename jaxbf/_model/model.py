@@ -215,7 +215,9 @@ class Model(Knowledge):
                 lambda found, _: [name for name, site in found.items() if site["type"] != "plate"]
             )
         names = [name for name in names_in(condition) if name not in {*known, *self._inputs}]
-        self._require_new_inputs(names, known)
+        # A new name is taken for a bound, unless it is more likely to be a misspelt site.
+        for name in (name for name in names if misspelt(name, known)):
+            raise ModelError(f"The model has no site or input {name!r}. {suggest(name, known)}")
         for name in self._fixed.keys() & set(names_in(condition)):
             raise ModelError(
                 f"{name!r} is already fixed. Start from the model in which it is free, or write "
@@ -228,14 +230,9 @@ class Model(Knowledge):
             _hidden=self._hidden | set(names),
         )
 
-    def _require_new_inputs(self, names: Sequence[str], sites: Sequence[str]) -> None:
-        """Refuse, as the name of a bound, what is more likely to be a misspelt site."""
-        for name in (name for name in names if misspelt(name, sites)):
-            raise ModelError(f"The model has no site or input {name!r}. {suggest(name, sites)}")
-
     def require_bounds(self, supplied: Collection[str]) -> None:
         """Internal: raise if a condition names something that has no value, nor gets one."""
-        for name, _ in self.region.signs.items() if self.region else ():
+        for name in self.region.signs if self.region else ():
             if name not in supplied and np.isnan(self._inputs[name]).all():
                 raise ModelError(
                     f"The condition of {self.name} uses {name!r}, which is not a site and has no "

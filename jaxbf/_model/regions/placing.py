@@ -122,11 +122,11 @@ class Region(NamedTuple):
 
     def place(self, run: handling.Run, inputs: Mapping[str, Any]) -> dict[str, Callable]:
         """Sample the free parameters. Returns what gives each site of the model its value."""
-        low, high = self.box
+        start = anchors(*self.box)[0]
         read_fn = functools.partial(inspect_sites, run, self.charts, self.names)
-        closed, shapes = jax.make_jaxpr(read_fn, return_shape=True)(anchors(low, high)[0])
+        closed, shapes = jax.make_jaxpr(read_fn, return_shape=True)(start)
         graph = Graph(closed, shapes)
-        (ranges,) = graph.function("ranges")(anchors(low, high)[0], *closed.consts)
+        (ranges,) = graph.function("ranges")(start, *closed.consts)
 
         def leaf_fn(entries: Any) -> Callable[[Node], Any]:
             (values,) = graph.function("values")(entries, *closed.consts)
