@@ -55,8 +55,8 @@ def binomial(
     )
     if weights.shape[-1:] != theta.shape[-1:] or not weights.sum(axis=-1).all():
         raise ModelError(
-            f"weights must have {theta.shape[-1]} entries on the last axis, as theta does, not all "
-            "0."
+            f"weights must have {theta.shape[-1]} entries on the last axis, one for each value of "
+            f"theta, and they cannot all be 0. It has shape {weights.shape}."
         )
     settings = {"k": k, "n": n, "theta": _label(theta), "weights": _label(weights)}
     layout = _layout(settings)
@@ -200,8 +200,8 @@ def _layout(settings: dict[str, np.ndarray]) -> dict[str, Any]:
     except ValueError:
         shapes = ", ".join(f"{key} {value.shape}" for key, value in arrays.items())
         raise ModelError(
-            f"The shapes {shapes} do not broadcast. To cross two lists, give one as values[:, "
-            "None]."
+            f"The shapes {shapes} do not broadcast. Give lists of equal length to pair their "
+            "values, or give one as numpy.array(values)[:, None] for all combinations."
         ) from None
     if not arrays:
         return {}

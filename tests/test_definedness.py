@@ -133,7 +133,7 @@ REFUSED = {
     "discrete states": (occupancy, SHARE.format("3[0-3]")),
     "a transform of a prior": (
         observing(lambda: squared(dist.Normal()), dist.Normal),
-        "'x' loses mass.*PowerTransform takes only what is positive.*HalfNormal",
+        "'x' is undefined in.*PowerTransform needs values that are positive.*HalfNormal",
     ),
     "an inverse transform": (
         observing(
@@ -146,7 +146,7 @@ REFUSED = {
     ),
     "a transform of the data": (
         observing(dist.Normal, lambda x: squared(dist.Normal(x)), Y**2),
-        "'y' loses mass",
+        "distribution of 'y' is undefined in",
     ),
 }
 

@@ -112,7 +112,7 @@ def test_missing_rows_are_counted_and_never_compared():
         )
     assert first.num_dropped == 1
     for other, message in (
-        (second, "dropped other rows"),
+        (second, "dropped different rows"),
         (bf.formula("ok ~ 1", data, family="bernoulli"), "114 values against 115"),
     ):
         with pytest.raises(bf.ModelError, match=message):

@@ -117,9 +117,9 @@ def _require_defined_at(programs: Programs, part: Part, cell: int, max_lost: flo
     share = f"{lost:.0%}" if lost > 0.095 else f"{lost:.1%}"
     if fault.prior is None:
         raise ModelError(
-            f"{where} the distribution of {fault.site!r} loses mass in about {share} of the draws "
-            f"from the prior: {fault.cause}. Use a base that stays within that range, such as "
-            "HalfNormal or TruncatedNormal."
+            f"{where} the distribution of {fault.site!r} is undefined in about {share} of the "
+            f"draws from the prior: {fault.cause}. Use a base distribution that stays within that "
+            "range, such as HalfNormal or TruncatedNormal."
         )
     # With a discrete site, which parameters a site reads can depend on its value.
     if part.cells.density.sums_out:
@@ -134,7 +134,7 @@ def _require_defined_at(programs: Programs, part: Part, cell: int, max_lost: flo
             f"{where} the prior of {culprit!r} puts about {share} of its mass where the site "
             f"{fault.site!r} is undefined: {fault.cause}. That mass would be lost, and the "
             f"marginal likelihood too low. Give {culprit!r} a prior that keeps the model valid, "
-            f"such as {fault.prior}; or cut its prior with .restrict."
+            f"such as {fault.prior}; or truncate its prior with .restrict."
         )
 
 

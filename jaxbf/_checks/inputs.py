@@ -116,7 +116,7 @@ def _explain(cells: Cells, tries: Inspection) -> str:
         limit = limits[index - len(checks)]
         return (
             f"the index {value:g} is used on an axis of length {limit[first % len(limit)] + 1}. "
-            "Indices start at 0: make them with pandas.factorize, or subtract 1."
+            "Indices start at 0 in Python: make them with pandas.factorize, or subtract 1."
         )
     check = checks[index]
     position = ", ".join(map(str, np.unravel_index(first, check.shape))) if check.shape else ""

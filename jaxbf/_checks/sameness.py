@@ -38,7 +38,7 @@ def require_same_data(first: Data, second: Data, names: tuple[str, str]) -> None
         difference = _compare_hashes(first.fingerprint(), second.fingerprint())
     dropped = set(first.dropped_rows), set(second.dropped_rows)
     if not difference and all(dropped) and not set.intersection(*dropped):
-        difference = "each dropped other rows for missing values"
+        difference = "they dropped different rows because of missing values"
     if difference:
         raise ModelError(
             f"{names[0]} and {names[1]} observe different data: {difference}. A Bayes factor "
@@ -60,7 +60,7 @@ def _compare_values(first: Observations, second: Observations) -> str:
 
 def _compare_hashes(first: Fingerprint, second: Fingerprint) -> str:
     if first.num_values == second.num_values and first.values != second.values:
-        return "as many values, but not the same to seven digits"
+        return "equally many values, which differ within their first seven digits"
     if first.num_trials == second.num_trials and first.trials != second.trials:
-        return "other numbers of trials"
+        return "different numbers of trials"
     return ""

@@ -13,7 +13,7 @@ from jaxbf.results._files import storable
 MAX_DIVERGENT = 0.001
 MIN_ESS, MIN_ARRIVALS = 300, 100
 INCURABLE = frozenset({"non_finite", "rounding", "clamped"})
-"""Faults of the density itself, which no sampling mends."""
+"""Faults of the density itself, which more or better sampling cannot remove."""
 
 
 @storable
@@ -27,97 +27,117 @@ class Problem(NamedTuple):
 _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     "starts": (
         lambda count: count > 0,
-        "No point was found at which the density and its gradient are finite. Look for a sqrt, "
-        "log or division that can meet 0, also in the unused branch of a where, and for a "
-        "condition that cannot hold.",
+        "No parameter values were found at which the log posterior and its gradient are finite, so "
+        "sampling could not start. Look in the model for a sqrt, log or division that can meet 0 "
+        "(also in the unused branch of a jnp.where), and for a condition in .restrict that cannot "
+        "hold.",
     ),
     "unsettled": (
         lambda count: count == 0,
-        "The posterior has more narrow modes than the search could go through, so the one with "
-        "most mass may be missed. Raise NUTS(search_effort=), or narrow the prior of the period, "
-        "frequency or location that has them.",
+        "The posterior has more narrow modes than the search for modes could check, so the main "
+        "one may have been missed. Search for longer, as with sampler=jaxbf.NUTS(search_effort=4), "
+        "or narrow the prior of the period, frequency or location that has these modes.",
     ),
     "missed": (
         lambda gap: gap <= 0,
-        "The estimate is at least {missed:.2g} too low: the search found mass that the chains did "
-        "not reach. Leave method out. If you did, use priors that agree better with the data.",
+        "The log marginal likelihood is at least {missed:.2g} too low, because the chains did not "
+        "reach a part of the posterior that the search for modes found. If you passed method=, "
+        "remove it. Otherwise, use priors that conflict less with the data.",
     ),
     "entangled": (
         lambda count: count == 0,
-        "The posterior has modes between which chains pass, but too seldom to weigh them. Leave "
-        "method out, or use Thermodynamic(path='prior').",
+        "The posterior has several modes, and the chains move between them too seldom to tell how "
+        "much probability each holds. If you passed method=, remove it, or try "
+        "method=jaxbf.Thermodynamic(path='prior').",
     ),
     "rhat": (
         lambda rhat: rhat < 1.05,
-        "The chains disagree (R-hat {rhat:.3g} for {rhat_site!r}). If the posterior has several "
-        "modes, leave method out. If it is hard to explore, reparameterise, or raise "
-        "NUTS(num_warmup=).",
+        "The chains have not converged: R-hat is {rhat:.3g} for {rhat_site!r}, and should be below "
+        "1.05. If you passed method=, remove it, so that several modes can be handled. Otherwise, "
+        "warm up for longer, as with sampler=jaxbf.NUTS(num_warmup=1000), or use more informative "
+        "priors, or reparameterise.",
     ),
     "ess": (
         lambda ess: ess >= MIN_ESS,
-        "Too few effective draws ({ess:.0f} for {ess_site!r}). Take more draws, or reparameterise.",
+        "The effective sample size of {ess_site!r} is only {ess:.0f}, too low for the result to be "
+        "trusted. Take more draws, as with sampler=jaxbf.NUTS(num_samples=4000), or use more "
+        "informative priors, or reparameterise.",
     ),
     "divergent": (
         lambda share: share <= MAX_DIVERGENT,
-        "{divergent:.2%} of the trajectories diverged, so part of the posterior may be missed. Use "
-        "a non-centred parameterisation, or raise NUTS(target_accept_prob=).",
+        "{divergent:.2%} of the transitions were divergent, so part of the posterior may have been "
+        "missed. Raise target_accept_prob (Stan's adapt_delta), as with "
+        "sampler=jaxbf.NUTS(target_accept_prob=0.99), or use a non-centred parameterisation.",
     ),
     "relapse": (
         lambda share: share <= MAX_DIVERGENT / 10,
-        "Trajectories still diverge with smaller steps ({relapse:.2%}), so part of the posterior "
-        "may be missed. Reparameterise so that no parameter sets the scale of others.",
+        "{relapse:.2%} of the transitions were still divergent after the step size was reduced, so "
+        "part of the posterior may have been missed. Use more informative priors on the standard "
+        "deviations, or a non-centred parameterisation, in which no parameter sets the scale of "
+        "others.",
     ),
     "path_divergent": (
         lambda share: share <= 10 * MAX_DIVERGENT,
-        "{path_divergent:.1%} of the trajectories on the last rung diverged. Reparameterise, or "
-        "raise NUTS(target_accept_prob=).",
+        "In thermodynamic integration, {path_divergent:.1%} of the transitions that sample the "
+        "posterior were divergent, so part of it may have been missed. Raise target_accept_prob "
+        "(Stan's adapt_delta), as with sampler=jaxbf.NUTS(target_accept_prob=0.99), or "
+        "reparameterise.",
     ),
     "arrivals": (
         lambda count: count >= MIN_ARRIVALS,
-        "Only {arrivals} states travelled the whole path, too few to weigh the modes. Raise "
-        "max_draws or num_rungs in Thermodynamic, or narrow the priors.",
+        "In thermodynamic integration, only {arrivals} draws passed through all the temperatures "
+        "to the posterior, too few to tell how much probability each mode holds. Raise max_draws "
+        "or num_rungs in method=jaxbf.Thermodynamic(...), or narrow the priors.",
     ),
     "non_finite": (
         lambda share: share <= 0.002,
-        "The log density is NaN at {non_finite:.1%} of the points tried, or is +inf at some. Give "
-        "each parameter a prior whose support keeps the model valid.",
+        "The log posterior is NaN at {non_finite:.1%} of the parameter values tried, or is +inf at "
+        "some, so the estimate may be wrong. Choose priors that allow only values at which the "
+        "model is defined, such as positive values for a standard deviation.",
     ),
     "rounding": (
         lambda share: share <= 0.002,
-        "{rounding:.1%} of the draws of {rounding_site!r} lie where floating point cannot tell "
-        "them from a bound or from infinity, so mass is lost. Give it a prior with less weight "
-        "there.",
+        "{rounding:.1%} of the draws of {rounding_site!r} are so extreme that floating point "
+        "rounds them to a bound or to infinity, so the marginal likelihood is too low. Give that "
+        "parameter a prior with less mass at its extremes: Beta(0.1, 0.1) and Gamma(0.001, 0.001) "
+        "are typical causes.",
     ),
     "clamped": (
         lambda share: share == 0,
-        "Some data of {clamped_site!r} are so improbable that NumPyro puts a floor under their "
-        "probability, so the estimate is too high. Use logits= for probs=, or write the log "
-        "probability of censored data as a factor.",
+        "Some observations of {clamped_site!r} are so improbable that NumPyro raises their "
+        "probability to a fixed floor, so the marginal likelihood is too high. Give the "
+        "distribution logits= instead of probs=, or add the log probability of censored data with "
+        "numpyro.factor.",
     ),
     "overlap": (
         lambda overlap: overlap >= 100,
-        "The estimate rests on {overlap:.0f} effective draws, too few for its error to be trusted. "
-        "The posterior is far from normal: leave method out, so that a tempered path can take "
-        "over, or reparameterise.",
+        "Bridge sampling had only {overlap:.0f} effective draws, too few for its error to be "
+        "trusted, because the posterior is far from normal. If you passed method=, remove it, so "
+        "that thermodynamic integration can take over. Otherwise, use more informative priors, or "
+        "reparameterise.",
     ),
     "jackknife": (
         lambda ratio: ratio <= 2.5,
-        "The chains' own estimates scatter {jackknife:.1f} times as much as the error says. They "
-        "mix slowly: reparameterise, or raise NUTS(num_samples=).",
+        "The estimates from separate chains vary {jackknife:.1f} times as much as the reported "
+        "Monte Carlo error implies, so that error is too small. The chains mix slowly: take more "
+        "draws, as with sampler=jaxbf.NUTS(num_samples=4000), or reparameterise.",
     ),
     "tension": (
         lambda tension: tension <= 6,
-        "Neighbouring cells contradict each other (by {tension:.0f} standard errors), as when "
-        "some chains miss a mode. Fit these cells one by one, and compare their posteriors.",
+        "The estimates for neighbouring cells of the grid contradict each other (by {tension:.0f} "
+        "standard errors), as when some chains miss a mode. Estimate each of these cells in a call "
+        "of its own, and compare their posteriors with jaxbf.fit.",
     ),
     "prior_mass": (
         math.isfinite,
         "The prior of {prior_sites} could not be shown to integrate to 1, since it is too hard to "
-        "sample. Write it with NumPyro's own distributions, or integrate it by hand.",
+        "sample. If it does not, the marginal likelihood is off by that factor. Write the prior "
+        "with NumPyro's own distributions, or check its normalising constant yourself.",
     ),
     "unfinished": (
         lambda count: count == 0,
-        "The sweep has not come to this cell yet. Make the same call again to resume it.",
+        "This cell of the grid has not been computed yet. Make the same call again to resume from "
+        "the checkpoint.",
     ),
     "out_of_time": (
         lambda count: count == 0,
@@ -126,8 +146,9 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "shortfall": (
         lambda ratio: ratio <= 1,
-        "The budget of draws was spent before the precision was reached. Raise "
-        "max_draws in the method's settings, or ask for a larger precision.",
+        "The budget of draws ran out before the Monte Carlo error fell to the requested precision. "
+        "Accept a larger error with precision=, or raise max_draws in method=jaxbf.Bridge(...) or "
+        "method=jaxbf.Thermodynamic(...).",
     ),
 }
 

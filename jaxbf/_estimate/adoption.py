@@ -34,7 +34,8 @@ def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray, bo
         site = density.coordinate_name(int(np.argmin(np.isfinite(positions).all(axis=0))))
         raise ModelError(
             f"Some draws of {site!r} are NaN, or outside the support of its prior. Give this "
-            "model's draws, on the scale of its sample statements."
+            "model's draws as numpyro.sample returns them, not transformed to the unconstrained "
+            "scale."
         )
     is_proven = _require_posterior(job, part, positions.reshape(*shape, -1))
     diverging = (
@@ -83,8 +84,8 @@ def _common_shape(part: Part, draws: Mapping[str, Any]) -> tuple[int, ...]:
     for name in part.model.fixed:
         if name in draws and np.ptp(np.asarray(draws[name]), axis=(0, 1)).any():
             raise ModelError(
-                f"The draws vary {name!r}, which {part.model.name} fixes. Give the null's own "
-                "draws."
+                f"The draws of {name!r} vary, but {part.model.name} fixes it to a constant, so "
+                "they are from another model. Give draws of the model in which it is fixed."
             )
     for block in part.cells.density.blocks:
         if block.name not in draws and is_auxiliary(block.name):
@@ -94,7 +95,9 @@ def _common_shape(part: Part, draws: Mapping[str, Any]) -> tuple[int, ...]:
             )
         if block.name not in draws:
             raise ModelError(
-                f"The draws lack the site {block.name!r}. They have: {', '.join(map(repr, draws))}."
+                f"The draws lack the site {block.name!r}, which is a parameter of "
+                f"{part.model.name}. Give draws of every parameter. These have: "
+                f"{', '.join(map(repr, draws))}."
             )
         found = np.shape(draws[block.name])
         shape = shape or found[:2]
@@ -137,8 +140,9 @@ def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> bool:
         if scores.max() > policy.WRONG_SCORE:
             site = cell.density.coordinate_name(int(scores.argmax()))
             raise ModelError(
-                f"The draws of {site!r} are not from the posterior of {part.model.name}: its "
-                f"gradients there are off by {min(scores.max(), 9999):.0f} standard errors. Check "
-                "that the priors and data are those that were sampled, or use jaxbf.fit."
+                f"The draws of {site!r} are not from the posterior of {part.model.name}: their "
+                "mean or spread does not fit this model's priors and data. Check that the draws "
+                "come from the same priors and data, and that their chains converged, or let "
+                "jaxbf.fit sample the model."
             )
     return bool(is_proven)

@@ -124,10 +124,11 @@ class Basis(NamedTuple):
     def refusal(self, question: str, remedy: str) -> ModelError:
         """The error for a question whose answer depends on the basis."""
         return ModelError(
-            f"The orthonormal contrasts of {self.column!r} are an arbitrary basis, since it has "
-            f"over two levels, and {question} would depend on that basis. {remedy}; or choose "
-            f"columns with a meaning, such as contrasts={{{self.column!r}: 'sum'}} or a matrix of "
-            "your own."
+            f"The orthonormal contrasts of {self.column!r} are an arbitrary basis: with more than "
+            f"two levels, no single coefficient has a meaning of its own, and with {question} the "
+            f"result would depend on which basis was chosen. {remedy}; or choose contrasts that "
+            f"have a meaning, such as contrasts={{{self.column!r}: 'sum'}} or a matrix of your "
+            "own."
         )
 
     def require_spherical(self, priors: Mapping[str, Prior], inputs: Mapping[str, Any]) -> None:

@@ -61,8 +61,8 @@ class Designer:
         # A response made of several columns, such as a change from a baseline, may share some.
         if len(own := set(columns_of(texts[:1]))) == 1 and own <= set(on_the_right):
             raise ModelError(
-                f"The response {own.pop()!r} is on both sides of the formula, so the model is no "
-                "distribution for it. Remove it from the right-hand side."
+                f"The response {own.pop()!r} is on both sides of the formula, so it would predict "
+                "itself. Remove it from the right-hand side."
             )
         self._given = {normalise(name): read_contrasts(kind) for name, kind in contrasts.items()}
         self._variables: dict[str, Variable] = {}
@@ -94,7 +94,9 @@ class Designer:
         for text in texts:
             _, arguments, keywords = parse_expression(text).call()
             if len(arguments) != 1 or keywords:
-                raise ModelError(f"{text!r} is not supported there. Write offset(column).")
+                raise ModelError(
+                    f"The offset {text!r} must have exactly one argument. Write offset(column)."
+                )
             total += self.numbers(arguments[0])
         return total
 
@@ -139,8 +141,8 @@ class Designer:
         count = sum(math.prod(len(v.suffixes(how)) for v, how in plan) for plan in plans if plan)
         if count > MAX_TERMS:
             raise ModelError(
-                f"The terms in {texts} need over {MAX_TERMS} coefficients. Make a factor with "
-                "many levels a group: (1 | name)."
+                f"The terms in {texts} need {count:,} coefficients, and the limit is {MAX_TERMS}. "
+                "Use a factor with many levels as a grouping factor instead: (1 | name)."
             )
         parts = [self._term(plan) for plan in plans]
         columns = {name: values for part in parts for name, values in part.columns.items()}
@@ -222,7 +224,8 @@ class Designer:
         if not 2 <= len(levels) <= MAX_TERMS:
             raise ModelError(
                 f"The factor {name!r} has {len(levels)} levels, and a predictor needs from 2 to "
-                f"{MAX_TERMS}. Drop it, or make it a group."
+                f"{MAX_TERMS}. Remove it from the formula, or if it has many levels, use it as a "
+                f"grouping factor: (1 | {name})."
             )
         if contrasts is not None and self._is_jzs:
             raise ModelError(
@@ -259,15 +262,15 @@ class Designer:
             columns = {key: values for _, part in own for key, values in part.columns.items()}
             if not len(columns) == sum(len(part.columns) for _, part in own) <= MAX_GROUP_COLUMNS:
                 raise ModelError(
-                    f"The terms for {name!r} repeat a coefficient, or are over "
-                    f"{MAX_GROUP_COLUMNS}. "
-                    f"Each bar has its own intercept, unless it is written (0 + x | {name})."
+                    f"The group-level terms for {name!r} repeat a coefficient, or have more than "
+                    f"{MAX_GROUP_COLUMNS} coefficients. Each (... | {name}) includes an intercept, "
+                    f"so write all but the first as (0 + x | {name}), or remove some slopes."
                 )
             for basis in (basis for _, part in own for basis in part.bases if not self._is_jzs):
                 raise basis.refusal(
-                    f"slopes by {name!r} with a standard deviation for each of its columns",
+                    f"slopes by {name!r} that have a standard deviation for each contrast",
                     f"Write (1 | {name}) + (1 | {name}:{basis.column}), which treats the levels "
-                    f"alike, or C({basis.column}, sum) inside the bar",
+                    f"alike, or C({basis.column}, sum) in the group-level term",
                 )
             correlated = tuple(
                 tuple(part.columns) for bar, part in own if bar.correlated and len(part.columns) > 1
@@ -283,7 +286,10 @@ class Designer:
     def _joint_factor(self, group: Term) -> Factor:
         names = [parse_expression(text).name for text in group]
         if None in names or "Intercept" in names:
-            raise ModelError(f"Cannot group by {':'.join(group)}. Give a column, a:b or a/b.")
+            raise ModelError(
+                f"Cannot group by {':'.join(group)}. After the |, write a column's name, or "
+                "columns joined as a:b or a/b."
+            )
         factors = [self.table.factor(str(name)) for name in names]
         # Levels are told apart by their codes: joined labels could collide.
         rows, codes = np.unique(

@@ -108,7 +108,7 @@ def _explain(fn: MixedModel, with_groups: bool) -> str:
     else:
         cause = f"is fitted exactly by the {'fixed and group-level ' * with_groups}terms"
         remedy = "Remove any term or offset that is computed from the response"
-        remedy += ", and keep one row for each group in which it only repeats" * with_groups
+        remedy += ", and if it is constant within groups, keep one row for each" * with_groups
     return (
         f"The response {name!r} {cause}, so the likelihood grows without bound as sigma nears 0, "
         f"and there is no marginal likelihood to estimate. {remedy}. If the data are right, state "

@@ -179,7 +179,10 @@ def require_jzs_form(syntax: Any, family: str, contrasts: Mapping[str, Any]) -> 
     if family not in ("gaussian", "lognormal"):
         cause = f"is for normal errors, and not for the {family} family. Give priors of your own"
     elif syntax.additions or syntax.others:
-        cause = "takes a plain response, with one formula. Give priors of your own"
+        cause = (
+            "does not support trials(), se(), cens(), trunc() or a formula for sigma. Give priors "
+            "of your own"
+        )
     elif contrasts:
         cause = "codes every factor by orthonormal contrasts. Leave contrasts= out"
     elif () not in syntax.terms and syntax.terms not in ((), (("Intercept",),)):

@@ -199,8 +199,8 @@ def _split(key: str, text: str) -> tuple[str, Sequence[Expression], dict[str, Ex
         raise ModelError(f"The prior for {key!r} is {text!r}. Use .fix() for a constant.")
     if family in OTHER_PRIORS:
         raise ModelError(
-            f"The prior for {key!r} is {family}(), which is not supported. Give a NumPyro "
-            f"distribution of one number, or one of {', '.join(_FAMILIES)}."
+            f"The prior for {key!r} is {family}(), which is not supported. Give a univariate "
+            f"NumPyro distribution, or one of {', '.join(_FAMILIES)}."
         )
     if family not in _FAMILIES:
         raise ModelError(
@@ -232,7 +232,7 @@ def _cut(name: str, prior: Prior, parameter: Parameter, inputs: Mapping[str, Any
         is_lkj
         or (isinstance(fn, dist.Distribution) and not fn.shape() and not fn.support.is_discrete)
     ):
-        kind = "lkj(eta)" if is_correlation else "a continuous distribution of one number"
+        kind = "lkj(eta)" if is_correlation else "a continuous univariate distribution"
         raise ModelError(f"The prior for {name!r} is {prior.text}, but must be {kind}.")
     low, high = parameter.low, parameter.high
     if is_lkj or (

@@ -8,12 +8,12 @@ import numpy as np
 from jaxbf._errors import ModelError
 from jaxbf._formula.design import Designer
 from jaxbf._formula.likelihood.families import FAMILIES
-from jaxbf._formula.likelihood.recording import INTERVAL, Censoring, Recording
+from jaxbf._formula.likelihood.recording import INTERVAL, LEFT, RIGHT, Censoring, Recording
 from jaxbf._formula.syntax import Syntax
 from jaxbf._model.expressions import Expression, parse_expression
 
 MAX_CATEGORIES = 30
-_CODES = {"left": -1, "none": 0, "right": 1, "interval": 2, "false": 0, "true": 1}
+_CODES = {"left": LEFT, "none": 0, "right": RIGHT, "interval": INTERVAL, "false": 0, "true": RIGHT}
 _FLAGS = {"TRUE": True, "True": True, "T": True, "FALSE": False, "False": False, "F": False}
 
 
@@ -61,17 +61,27 @@ def read_response(designer: Designer, syntax: Syntax, family: str) -> Response:
         if not 2 <= y.max() <= MAX_CATEGORIES:
             raise ModelError(
                 f"The response {syntax.response!r} has {y.max():g} categories, and the cumulative "
-                f"family takes from 2 to {MAX_CATEGORIES}. Join some, or choose another family."
+                f"family takes from 2 to {MAX_CATEGORIES}. Merge some categories, or choose another family."
             )
         categories = categories or tuple(str(at + 1) for at in range(int(y.max())))
     _, low, high, _ = recording = found.recording
     if low is not None:
-        require((y > low) & (y <= high), "it must be within the bounds of trunc()", "the bounds")
+        require(
+            (y > low) & (y <= high), "it must be within the bounds of trunc()", "widen the bounds"
+        )
     if "cens" in syntax.additions:
         codes, upper = _read_censoring(designer, syntax.additions["cens"])
-        require((codes != INTERVAL) | (upper > y), "it must be below its interval's end", "cens()")
+        require(
+            (codes != INTERVAL) | (upper > y),
+            "it must be below its interval's upper end",
+            "correct the upper end in cens()",
+        )
         if low is not None:
-            require((codes != 1) | (y < high), "if censored it must be below ub", "trunc()")
+            require(
+                (codes != RIGHT) | (y < high),
+                "if censored it must be below the ub of trunc()",
+                "raise that bound",
+            )
         recording = recording._replace(censoring=Censoring.of(y, codes, upper))
     return found._replace(y=y, recording=recording, categories=categories)
 
@@ -81,11 +91,16 @@ def read_conditions(designer: Designer, syntax: Syntax, family: str) -> Response
     given, size = syntax.additions, designer.table.size
     if ("trials" in given) != (family == "binomial"):
         raise ModelError(
-            "Write the response as successes | trials(n) for the binomial family, and for no other."
+            "The binomial family needs trials(), and no other family takes it; this model's family "
+            f"is {family}. Write successes | trials(n) with family='binomial'."
         )
     trials = designer.numbers(given["trials"]["x"]) if "trials" in given else None
-    if trials is not None and np.any((trials % 1 != 0) | (trials < 0)):
-        raise ModelError(f"trials({given['trials']['x'].text}) must be whole numbers from 0.")
+    if trials is not None and (bad := np.flatnonzero((trials % 1 != 0) | (trials < 0))).size:
+        raise ModelError(
+            f"The number of trials in trials() is {trials[bad[0]]:g} in "
+            f"{designer.table.row(bad[0])}, and must be a whole number from 0. Correct or drop "
+            "such rows."
+        )
     takers = {
         "se": ["gaussian", "student"],
         "cens": [name for name, own in FAMILIES.items() if own.tails],
@@ -131,10 +146,11 @@ def _read_censoring(designer: Designer, given: Mapping[str, Expression]) -> tupl
         codes = np.array([_CODES.get(label.casefold(), np.nan) for label in labels])[numbers]
     else:
         codes = designer.numbers(given["x"])
-    if (bad := np.flatnonzero(~np.isin(codes, (-1, 0, 1, 2)))).size:
+    if (bad := np.flatnonzero(~np.isin(codes, (LEFT, 0, RIGHT, INTERVAL)))).size:
         raise ModelError(
-            f"cens() cannot read {table.row(bad[0])}. Give 'left', 'none', 'right' or 'interval', "
-            "or -1, 0, 1 or 2 for those, or True for a value that is censored on the right."
+            f"cens() cannot read the censoring code in {table.row(bad[0])}. Give 'left', 'none', "
+            "'right' or 'interval', or -1, 0, 1 or 2 for those, or True for a value that is "
+            "censored on the right."
         )
     if "y2" not in given and np.any(codes == INTERVAL):
         raise ModelError("Some rows are censored to an interval. Write cens(column, upper_end).")

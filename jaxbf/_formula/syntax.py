@@ -55,8 +55,8 @@ def parse_formula(text: Any) -> Syntax:
     for piece in pieces[1:]:
         if option := re.match(r"([\w.]+)\s*=", piece):
             raise ModelError(
-                f"brms's option {option[1]}= is not supported. Formulas are linear, and a "
-                "parameter is made a constant by .fix()."
+                f"brms's option {option[1]}= is not supported. Write a non-linear model in "
+                "NumPyro, and use .fix() on the model to hold a parameter constant."
             )
     first, *others = (_Parser(piece).formula() for piece in pieces)
     return first._replace(others=tuple(others))
@@ -98,8 +98,8 @@ class _Parser:
         items = self.sum(whole=True)
         if self.rest:
             raise self.fail(
-                "expected an operator. A bar goes in brackets, and a name with spaces in "
-                "`backticks`"
+                "expected an operator such as +. A group-level term goes in brackets, as in (1 | "
+                "group), and a name with spaces goes in `backticks`"
             )
         terms = [item for item in items if not isinstance(item, Bar)]
         offsets = [term for term in terms if any(name.startswith("offset(") for name in term)]
@@ -228,7 +228,10 @@ class _Parser:
 
     def cross(self, left: list, right: list) -> list:
         if any(isinstance(item, Bar) or item == _NO_INTERCEPT for item in (*left, *right)):
-            raise self.fail("0 and group-level terms can only be added")
+            raise self.fail(
+                "0 and group-level terms can only be added with +, and cannot be part of an "
+                "interaction"
+            )
         return self.bounded(
             [tuple(sorted({*a, *b}, key=self.order.index)) for a in left for b in right]
         )

@@ -109,9 +109,8 @@ class Table:
             )
             raise ModelError(
                 f"The column {name!r} holds numbers as text or as categories, such as {odd!r}. "
-                "Convert it, with "
-                "pandas.to_numeric or read_csv(decimal=','); if they are labels, write "
-                f"factor({name})."
+                "Convert it, with pandas.to_numeric or read_csv(decimal=','); if they are labels, "
+                f"write factor({name})."
             )
         return False
 
@@ -126,7 +125,8 @@ class Table:
             ):
                 raise ModelError(
                     f"The column {name!r} must hold numbers, but has values such as "
-                    f"{column.iloc[0]!r}."
+                    f"{column.iloc[0]!r}. Recode it as numbers, or check that it is the right "
+                    "column."
                 )
         return column.to_numpy(float, na_value=np.nan)
 
@@ -177,7 +177,7 @@ class Table:
             if label.casefold() in seen:
                 raise ModelError(
                     f"The column {name!r} has the levels {seen[label.casefold()]!r} and {label!r}. "
-                    "Spell them alike if they are one level, and further apart if they are two."
+                    "Spell them alike if they are one level, and rename one if they are two."
                 )
             seen[label.casefold()] = label
         codes = codes[self.kept] if of_all_rows else codes

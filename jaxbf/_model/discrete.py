@@ -146,8 +146,9 @@ def sum_over_plates(
             return funsor.log_density(enumerated, (), {}, {})[0]
         except (KeyError, AssertionError) as error:
             raise ValueError(
-                f"{choices[0].name!r} has too many values to list, so the model must follow "
-                "NumPyro's rules for enumeration. Put each batch dimension in a numpyro.plate."
+                f"The discrete parameter {choices[0].name!r} has too many values to list one by "
+                "one, so the model must follow NumPyro's rules for enumeration. Put each batch "
+                "dimension in a numpyro.plate."
             ) from error
 
     model = _WholeArrays(handling.handle(run, latent_fn, hide_fixed=True))

@@ -148,8 +148,8 @@ def _keep_one_period(site: Site, num_angles: dict[str, int], run: Run) -> None:
         if name in run.restricted:
             raise ModelError(
                 f"The site {name!r} has no prior of its own, so it cannot be restricted. If it "
-                "comes from CircularReparam, remove that, and cut the angle's prior with a factor "
-                "that you name in .as_prior."
+                "comes from CircularReparam, remove that, and truncate the angle's prior with a "
+                "numpyro.factor that you name in .as_prior."
             )
         num_angles[name.removesuffix("unwrapped") + "factor"] = math.prod(fn.event_shape)
         turn = dist.Uniform(-math.pi, math.pi).expand(fn.shape()).to_event(fn.event_dim)
@@ -198,9 +198,9 @@ def _restrict(site: Site, low: Any, high: Any) -> Any:
         is dist.Distribution.cdf
     ):
         raise ModelError(
-            f"The site {site['name']!r} cannot be restricted: that needs a continuous prior on "
-            f"scalars with a cdf, and it has {type(base).__name__}. Write the cut prior in the "
-            "model."
+            f"The site {site['name']!r} cannot be restricted: that needs a continuous univariate "
+            f"prior with a cdf method, and it has {type(base).__name__}. Write the truncated prior "
+            "in the model itself."
         )
     return Restricted(base, low, high).expand(fn.shape()).to_event(fn.event_dim)
 

@@ -10,6 +10,7 @@ from numpyro.distributions import constraints
 from jaxbf._errors import ModelError, suggest
 from jaxbf._model.handling import Run
 from jaxbf._model.sites import Site, is_latent, per_entry
+from jaxbf._model.wording import brief
 
 # What NumPyro's reparameterisers add to a site's name, for the site that takes its place.
 _AUXILIARY = "_decentered", "_base", "_normal"
@@ -32,7 +33,7 @@ def read_interval(name: str, interval: Any) -> tuple[Any, Any]:
     if not valid or isinstance(interval, str) or (low is None and high is None):
         raise ModelError(
             f"restrict({name}={interval!r}): give (low, high) with low below high, such as (0, "
-            "None)."
+            "None) for positive values."
         )
     return low, high
 
@@ -75,17 +76,17 @@ def _require_form(name: str, support: Any, given: Any, site: Site) -> None:
         return
     value = np.broadcast_to(given, jnp.shape(site["value"]))
     if support is constraints.simplex:
-        totals, form = value.sum(axis=-1), "shares that sum to 1"
+        totals, form = value.sum(axis=-1), "proportions that sum to 1"
     elif support is constraints.corr_cholesky or support is constraints.corr_matrix:
         square = value if support is constraints.corr_matrix else value @ value.swapaxes(-1, -2)
         totals = np.diagonal(square, axis1=-2, axis2=-1)
-        form = (
-            f"a whole matrix of its kind, such as numpy.eye({value.shape[-1]}) for no correlation"
-        )
+        form = f"a full matrix, such as numpy.eye({value.shape[-1]}) for no correlation"
     else:
         return
     if not np.allclose(totals, 1, atol=5e-3):
-        raise ModelError(f"The site {name!r} cannot take that value. Fix it to {form}.")
+        raise ModelError(
+            f"The site {name!r} cannot take the value {brief(given)}. Fix it to {form}."
+        )
 
 
 def require_plain_bounds(intervals: Mapping[str, Any], sites: Mapping[str, Site]) -> None:

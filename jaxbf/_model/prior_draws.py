@@ -135,7 +135,7 @@ def _faults_of(site: sites.Site, key: Any, slack: float) -> Iterator[tuple[Fault
         kind = type(step).__name__
         if isinstance(step, dist.transforms._InverseTransform):
             kind = f"the inverse of {type(step.inv).__name__}"
-        cause = f"{kind} takes only what is {spoken(step.domain)}, and its base is"
+        cause = f"{kind} needs values that are {spoken(step.domain)}, but its base is"
         yield Fault(name, f"{cause} {family_of(sites.innermost(base))}", None), outside
     cause = "it takes a logarithm, a root or a Cholesky factor that does not exist"
     yield (

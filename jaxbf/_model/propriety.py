@@ -53,12 +53,12 @@ def flat_checks(
             observed = [s for s in trace.values() if s["type"] == "sample" and s["is_observed"]]
             data = jnp.sort(jnp.concatenate([jnp.ravel(sites.data_of(s)[0]) for s in observed]))
             left, right = (jnp.searchsorted(data, site["value"], x) for x in ("left", "right"))
-            message = f"the prior is masked, so flat and improper. {IMPROPER_REMEDY}"
+            message = f"the prior is masked, which makes it flat and improper. {IMPROPER_REMEDY}"
             yield Check(name, message, ()), 0.0, jnp.all(right - left == 1)
         elif sites.is_padded(site) and not name.endswith("_unobserved"):
             message = (
-                "the model uses entries whose prior is masked, so flat and improper. Remove the "
-                "mask from it."
+                "the model uses entries whose prior is masked, which makes it flat and improper. "
+                "Remove the mask from that prior."
             )
             same = jnp.isclose(total(trace), total(shifted_fn(site)), rtol=1e-13, equal_nan=True)
             yield Check(name, message, (), is_strict=True), 0.0, same

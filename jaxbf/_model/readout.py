@@ -90,8 +90,9 @@ class Reader:
         self.checks.append(
             Check(
                 self._choices[0].name,
-                "the sum over its values is {value}. Check the probabilities, and what each value "
-                "leads to.",
+                "the log density, summed over this discrete parameter's values, is {value}. Check "
+                "its prior probabilities, and that the data are possible under at least one of its "
+                "values.",
                 (),
                 is_symptom=True,
             )

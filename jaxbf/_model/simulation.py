@@ -40,9 +40,9 @@ def trace_data(call: Call, args: Sequence[np.ndarray]) -> tuple[Density, list[np
                 isinstance(x, _CENSORED) for x in sites.layers(site["fn"])
             ):
                 raise ModelError(
-                    f"The site {name!r} is censored or weighted, and its distribution does not say "
-                    "how that comes about, so it cannot be simulated. Simulate the data yourself, "
-                    "and pass them to jaxbf.sensitivity as datasets."
+                    f"The site {name!r} is censored or weighted, and the model does not say how "
+                    "new data would be, so it cannot be simulated. Simulate the data yourself, and "
+                    "pass them to jaxbf.sensitivity as datasets."
                 )
         return {"data": {name: jnp.asarray(site["value"], float) for name, site in found.items()}}
 
@@ -155,7 +155,7 @@ def draw_site(key: Any, site: sites.Site, fn: Any, shape: tuple[int, ...]) -> An
         return fn.expand(batch).sample(key).reshape(shape)
     except NotImplementedError:
         raise ModelError(
-            f"The site {site['name']!r} cannot be simulated, since "
-            f"{type(core).__name__} "
-            "has no sample method. Give it one, or a proper prior in its place."
+            f"The site {site['name']!r} cannot be simulated, since {type(core).__name__} has no "
+            "sample method. Add one to that class, or use a proper distribution of NumPyro's "
+            "instead."
         ) from None

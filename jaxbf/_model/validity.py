@@ -26,17 +26,19 @@ from jaxbf._model.sites import (
 )
 
 IMPROPER_REMEDY = (
-    "Give it a proper prior, such as Normal or Uniform. If a factor is its prior, name that factor "
-    "in .as_prior; if it is a nuisance that both models share, name it in .allow_improper."
+    "Give it a proper prior, such as Normal or Uniform. If a numpyro.factor is its prior, name "
+    "that factor in .as_prior; if it is a nuisance parameter that both models share, name it in "
+    ".allow_improper."
 )
 _WITHOUT_PRIOR = (
     "holds weights of a network that have no prior. Give every weight one, through "
     "random_flax_module, random_nnx_module or random_eqx_module."
 )
 _REGION_FAULTS = (
-    "no values of the parameters meet the condition. Give its inputs values that leave a region.",
-    "an input that multiplies a parameter is 0, or has another sign than in the first cell. Make "
-    "one call for each sign.",
+    "no values of the parameters meet the condition. Check the values of the inputs that it uses "
+    "as bounds.",
+    "an input that multiplies a parameter is 0, or has another sign than in the first cell of the "
+    "grid. Leave out 0, and make separate calls for its positive and negative values.",
 )
 
 
@@ -133,12 +135,14 @@ def prior_objection(site: Site, run: Run) -> str | None:
         isinstance(site["scale"], int | float) and site["scale"] == 1
     ):
         return (
-            "is under handlers.scale, so its prior does not integrate to 1. Scale the data alone."
+            "is under handlers.scale, so its prior does not integrate to 1. Put only the observed "
+            "sites under handlers.scale."
         )
     if any(isinstance(part, dist.Delta) for part in parts):
         return (
-            "has a point mass in its prior. Use numpyro.deterministic for a constant, and "
-            "compare two models for a spike and a slab."
+            "has a point mass in its prior. Use numpyro.deterministic for a constant. For a "
+            "spike-and-slab prior, compare a model that fixes the parameter with one that does "
+            "not."
         )
     for part in (part for part in parts if type(part) is dist.TransformedDistribution):
         if any(isinstance(step, dist.transforms.AbsTransform) for step in part.transforms):
@@ -244,8 +248,8 @@ def _argument_checks(site: Site, fn: Any) -> Iterator[tuple[Check, Any, Any]]:
         yield Check(name, message, valid.shape, False, True, is_prior), value, valid
     if isinstance(fn, Restricted):
         message = (
-            "the distribution has next to no mass in the interval that it is cut to. Widen the "
-            "interval."
+            "the distribution has next to no mass in the interval that it is truncated to. Widen "
+            "the interval, or move the distribution towards it."
         )
         mass = jnp.asarray(fn.mass)
         yield Check(name, message, mass.shape, is_argument=True), mass, mass > 0
@@ -255,7 +259,9 @@ def family_of(fn: Any) -> str:
     """A distribution's name, for a message."""
     if isinstance(fn, Restricted):
         return f"the truncated {family_of(fn.base_dist)}"
-    return type(fn).__name__.removesuffix("Probs").removesuffix("Logits")
+    # A formula's likelihood covers all rows at once, and goes by the name of a row's distribution.
+    name = type(getattr(fn, "by_row", fn)).__name__
+    return name.lstrip("_").removesuffix("Probs").removesuffix("Logits")
 
 
 def _per_entry(constraint: Any, value: Any) -> Any:
@@ -272,7 +278,7 @@ def spoken(constraint: Any) -> str:
         "UnitInterval": "between 0 and 1",
         "Positive": "positive",
         "Nonnegative": "0 or more",
-        "Simplex": "shares that sum to 1",
+        "Simplex": "proportions that sum to 1",
         "OrderedVector": "in increasing order",
         "PositiveDefinite": "positive definite",
     }

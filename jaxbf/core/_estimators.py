@@ -56,8 +56,8 @@ def importance_sampling(
     start = jnp.asarray(start)
     if start.ndim != 1 or num_draws < 256 or num_draws % 2:
         raise ValueError(
-            f"start has shape {start.shape} and num_draws is {num_draws}: give one (dim,) point, "
-            "and an even number from 256."
+            f"start has shape {start.shape} and num_draws is {num_draws}. Give start the shape "
+            "(dim,), and make num_draws an even number of at least 256."
         )
 
     def evaluate(points: Array) -> Array:
@@ -118,8 +118,9 @@ def thermodynamic_integration(
     draws = jnp.asarray(draws)
     if draws.ndim != 3 or draws.shape[1] < 16 or num_rungs < 2 or num_sweeps < 16:
         raise ValueError(
-            f"draws has shape {draws.shape}, with {num_rungs} rungs and {num_sweeps} sweeps: give "
-            "(chain, draw, dim), at least 2 rungs, and at least 16 draws and sweeps."
+            f"draws has shape {draws.shape}, num_rungs is {num_rungs} and num_sweeps is "
+            f"{num_sweeps}. Give draws the shape (chain, draw, dim) with at least 16 draws in a "
+            "chain, and use at least 2 rungs and 16 sweeps."
         )
     flat = draws.reshape(-1, draws.shape[-1])
     reference = fit_proposal(

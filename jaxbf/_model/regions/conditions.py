@@ -104,7 +104,10 @@ def read_statements(
             size = np.broadcast(*arrays).size
         except ValueError:
             sizes = " and ".join(str(array.shape) for array in arrays)
-            raise fail(f"arrays of the shapes {sizes} meet. Index them, as in name[0].") from None
+            raise fail(
+                f"arrays of the shapes {sizes} cannot be combined. Pick single entries, as in "
+                "name[0]."
+            ) from None
         require_few(size)
         return np.asarray(np.frompyfunc(lambda *x: Node(kind, x), len(arrays), 1)(*arrays))
 
@@ -167,14 +170,15 @@ def read_statements(
     for own in statements:
         if own.kind == "zero" and _degree(own.parts[0], sites) > 1:
             raise fail(
-                "an equality is not linear in the parameters, so the prior that it leaves would "
-                "depend on how it is written. Use a sum of parameters times numbers, or an "
-                "interval."
+                "an equality is not linear in the parameters, so the Bayes factor would depend on "
+                "how it is written (the Borel-Kolmogorov paradox). Use a linear equality, such as "
+                "'a = 2 * b', or test a narrow interval."
             )
         if own.kind != "zero" and any(part.kind == "zero" for part in own.walk()):
             raise fail(
-                "an equality is negated or is one of several alternatives, and has no prior "
-                "probability to weigh it by. Make a model of each, and use jaxbf.compare."
+                "an equality is negated or is one of several alternatives joined by |. Its prior "
+                "probability is 0, so it would have no effect there. Make a separate model for "
+                "each hypothesis, and use jaxbf.compare."
             )
     return statements
 

@@ -56,9 +56,12 @@ def survey_sites(found: Mapping[str, Site], run: Run, unit: str | None) -> dict[
     def survey(name: str, site: Site) -> Survey:
         chart, objection, is_derived = None, None, site["type"] == "deterministic"
         if is_derived and not isinstance(site["value"], jax.Array | np.ndarray | float | int):
-            return Survey((), None, True, "is not an array. Name one that is.")
+            return Survey((), None, True, "is not a number or an array. Name a parameter instead.")
         if is_derived and sums_out:
-            objection = "is deterministic, in a model with discrete parameters. Write its formula."
+            objection = (
+                "is deterministic, in a model with discrete parameters. Write the condition in "
+                "terms of the parameters that it is computed from."
+            )
         elif site["type"] == "sample" and site["is_observed"]:
             objection = "is observed. Name a parameter."
         elif site["free"]:
@@ -67,7 +70,10 @@ def survey_sites(found: Mapping[str, Site], run: Run, unit: str | None) -> dict[
             elif "_control_flow_done" in site:
                 objection = "is sampled inside scan. Sample it before the loop."
             elif sites.is_flat(site) and name != unit:
-                objection = "has an improper prior. Give it a proper one, to renormalise."
+                objection = (
+                    "has an improper prior. The condition then has no prior probability, so give "
+                    "that parameter a proper prior."
+                )
             elif not (objection := prior_objection(site, run)):
                 chart = chart_of(site, name in run.non_centred)
         return Survey(jnp.shape(site["value"]), chart, is_derived, objection)
@@ -113,7 +119,8 @@ def plan_region(model: Any, conditions: Sequence[Expression]) -> Region | None:
     if not found:
         raise ModelError(
             f"The equality in {text!r} cannot be solved: it is linear in none of the parameters "
-            "that it depends on. Write it in terms of sample sites, or test a narrow interval."
+            "that it depends on. Write it in terms of the sampled parameters themselves, or test a "
+            "narrow interval."
         )
     if not found[-1].cases:
         raise ModelError(
@@ -181,7 +188,8 @@ def _candidates(
     if len(found) > MAX_ENTRIES:
         raise ModelError(
             f"The condition {text!r} depends on {len(found):,} parameters, and the limit is "
-            f"{MAX_ENTRIES:,}. Write it in terms of the entries of sample sites."
+            f"{MAX_ENTRIES:,}. Write it in terms of single entries of sampled parameters, such as "
+            "theta[0], and not of quantities derived from them."
         )
     return found
 
