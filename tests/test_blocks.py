@@ -115,7 +115,7 @@ def test_many_parameters_get_trajectories_of_a_fixed_length(started):
 
 def test_nuts_takes_over_where_they_are_too_short(monkeypatch, started):
     monkeypatch.setattr(policy, "MAX_HMC_LENGTH", 0.1)
-    monkeypatch.setattr(policy, "MAX_HMC_DRAWS", policy.PILOT_DRAWS)
+    monkeypatch.setattr(policy.decisions, "MAX_HMC_DRAWS", policy.PILOT_DRAWS)
     agrees(bf.marginal_likelihood(bf.Model(means), seed=1), means_log_ml(1))
     assert [name for name, *_ in started] == ["HMC bridge", "bridge"]
 

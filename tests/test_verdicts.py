@@ -63,7 +63,7 @@ def test_a_flag_travels_into_the_ratio():
 
 def test_a_prior_whose_mass_cannot_be_checked(monkeypatch):
     monkeypatch.setitem(verdict._RULES, "overlap", (lambda overlap: overlap > 1e9, "Never."))
-    monkeypatch.setattr(policy, "INCURABLE", {"overlap"})
+    monkeypatch.setattr(policy.decisions, "INCURABLE", {"overlap"})
     with pytest.warns(bf.ReliabilityWarning, match="prior of 'mean' could not be shown"):
         assert not bf.marginal_likelihood(bf.Model(own_class), seed=1).reliable
 
