@@ -8,6 +8,7 @@ from jaxbf._estimate.fit import Fit, fit
 from jaxbf._model import Model
 from jaxbf._settings import NUTS, Bridge, Thermodynamic
 from jaxbf._sweep import calibrate, design_analysis, effects, load, sensitivity
+from jaxbf._verbs.influence import influence
 from jaxbf._verbs.savage_dickey import savage_dickey
 from jaxbf._verbs.simulation import simulate
 from jaxbf._verbs.verbs import bayes_factor, compare, marginal_likelihood
@@ -34,6 +35,7 @@ __all__ = [
     "effects",
     "fit",
     "formula",
+    "influence",
     "load",
     "marginal_likelihood",
     "plot",

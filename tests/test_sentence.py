@@ -1,5 +1,7 @@
 """The text that reports a result in a paper."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,3 +98,77 @@ def test_priors_as_they_were_written():
             "other": "Normal([1, 2], ...)",
             "mixed": "MixtureGeneral(CategoricalProbs([0.3, 0.7]), [Normal(0, 1), Cauchy(0, 2)])",
         }
+
+
+def test_priors_that_factors_and_conditions_reshape():
+    def means():
+        first, second, _ = (numpyro.sample(name, dist.Normal()) for name in ("a", "b", "c"))
+        numpyro.sample("flat", dist.Normal().mask(False))
+        numpyro.factor("order", jnp.where(first < second, 0, -jnp.inf))
+
+    model = bf.Model(means).allow_improper("flat")
+    with jax.enable_x64(True):
+        ordered = model.as_prior("order").describe_priors()
+        ring = model.restrict("a * a + c * c < 1").named("ring")
+        assert (
+            ordered["a"] == ordered["b"] == "Normal(0, 1), multiplied by 'order' and renormalised"
+        )
+        assert (ordered["c"], ordered["flat"]) == ("Normal(0, 1)", "flat (improper)")
+        cut = [name for name, text in ring.describe_priors().items() if "given a * a + c" in text]
+    assert cut == ["a", "c"]
+    assert "a * a + c * c < 1" in repr(ring)
+
+
+def maximal(text="RT ~ so * x + (so + x | subj)", **options):
+    data = simulate(6, 8).assign(so=lambda d: (d.condition == "objgap") - 0.5, x=np.sin(range(48)))
+    data["subj"] = "s" + data.subj.astype(str)
+    priors = {"b": "normal(0, 0.1)", "sd": "normal(0, 0.3)"}
+    return bf.formula(text, data, family="lognormal", priors=priors, **options)
+
+
+def test_a_formula_is_spelt_out_once_under_any_name(tmp_path):
+    model = maximal("RT ~ so + (1 | subj)")
+    for full in (model, model.named("H1")):
+        result = bf.bayes_factor(full, full.without("so"), seed=1)
+        text = result.methods_sentence()
+        assert text.count("RT ~") == 1
+        assert (
+            "formula RT ~ so + (1 | subj), with the lognormal family and the identity link." in text
+        )
+        assert repr(result).count("RT ~") == (full is model)
+    result.save(tmp_path / "result.nc")
+    assert bf.load(tmp_path / "result.nc").methods_sentence() == text
+
+
+def test_a_printed_formula_hides_nothing_and_adds_nothing():
+    text = repr(maximal().restrict(b_so=(0, None)).named("slower"))
+    assert "RT ~ so * x" in text
+    assert "normal(0, 0.1), above 0" in text
+    assert "cor_subj " in text
+    assert "L_" not in text
+    assert "contrasts" not in repr(maximal("RT ~ 0 + condition"))
+    assert "treatment contrasts" in repr(maximal("RT ~ 0 + condition + (condition | subj)"))
+
+
+def test_a_fit_prints_what_brms_does(tmp_path):
+    fit = bf.fit(maximal(), sampler=bf.NUTS(num_samples=300), seed=1)
+    rows = [
+        line.split()[0]
+        for line in repr(fit).splitlines()
+        if re.search(r"1\.0\d\d +\d+ +\d+$", line)
+    ]
+    pairs = "Intercept__so", "Intercept__x", "so__x"
+    assert rows == [
+        *("b_Intercept", "b_so", "b_x", "b_so:x"),
+        *(f"sd_subj__{term}" for term in ("Intercept", "so", "x")),
+        *(f"cor_subj__{pair}" for pair in pairs),
+        "sigma",
+    ]
+    assert "L_" not in fit.methods_sentence()
+    assert not fit.summary().isna().any(axis=None)
+    mean = fit.draws["r_subj"][..., 3, 1].mean()
+    assert fit.summary().loc["r_subj[s3,so]", "mean"] == pytest.approx(mean)
+    labelled = fit.to_xarray()["r_subj"].sel(r_subj_dim_0="s3", r_subj_dim_1="so")
+    assert float(labelled.mean()) == pytest.approx(mean)
+    fit.save(tmp_path / "fit.nc")
+    assert repr(bf.load(tmp_path / "fit.nc")) == repr(fit)

@@ -125,11 +125,11 @@ class Anchors:
         self._segments: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
 
     def add(
-        self, cells: Cells, side: int, estimator: str, given: GivenDraws | None, keep: bool
+        self, cells: Cells, purpose: int, estimator: str, given: GivenDraws | None, keep: bool
     ) -> np.ndarray:
-        """Ask for these cells to be sampled. Returns their rows."""
-        rows = self.add_rows(cells.size, estimator, keep)
-        self.requests.append(Request(cells, self.job.streams(cells, side), rows, estimator, given))
+        """Ask for these cells to be sampled, with that purpose's random numbers. Returns rows."""
+        rows, streams = self.add_rows(cells.size, estimator, keep), self.job.streams(cells, purpose)
+        self.requests.append(Request(cells, streams, rows, estimator, given))
         return rows
 
     def add_rows(self, count: int, estimator: str, keep: bool) -> np.ndarray:
@@ -215,6 +215,11 @@ class Anchors:
         """Whether any of these cells has stopped storing its draws."""
         stored = (self._segments.get(row, ([], []))[0] for row in rows.tolist())
         return any(sum(x.size for x in own) >= policy.MAX_KEPT_NUMBERS for own in stored)
+
+    def has_draws(self, row: int) -> bool:
+        """Whether a cell has an estimate, and stored draws behind it."""
+        is_stored = row in self.splits or bool(self._segments.get(row, ([], []))[0])
+        return is_stored and row not in self._reasons and np.isfinite(self.column("log_ml")[row])
 
     def kept(self, row: int) -> KeptDraws:
         """The stored draws of a cell, chain after chain."""

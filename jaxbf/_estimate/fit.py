@@ -1,6 +1,7 @@
 """Posterior draws that know their model."""
 
 import contextlib
+import itertools
 import math
 import os
 from dataclasses import dataclass, fields, replace
@@ -112,11 +113,12 @@ class Fit(Posterior):
         return super().summary()
 
     def _summarise(self) -> dict[str, Any]:
-        draws = {name: own for name, own in self.draws.items() if not is_auxiliary(name)}
+        hidden = self.model.working_sites
+        draws = {k: own for k, own in self.draws.items() if not (is_auxiliary(k) or k in hidden)}
         names = [
             f"{site}[{','.join(map(str, index))}]" if index else site
             for site, array in draws.items()
-            for index in np.ndindex(array.shape[2:])
+            for index in itertools.product(*self.labels.get(site, map(range, array.shape[2:])))
         ]
         columns = [array.reshape(*array.shape[:2], -1) for array in draws.values()]
         values = np.concatenate(columns, axis=-1, dtype=float).transpose(2, 0, 1).copy()
@@ -314,6 +316,9 @@ def _assemble(
         diagnostics=diagnostics,
         problems=problems,
         priors={model.name: model.describe_priors()},
+        descriptions={model.name: model.description} if model.description else {},
+        labels={name: own for name, own in model.label_axes().items() if name in draws},
+        sections=model.sort_sites(name for name in draws if name not in model.fixed),
         statistics={},
         part=part,
     )

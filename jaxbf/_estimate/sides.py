@@ -55,12 +55,14 @@ class Side:
             self.table = Table(name, cell_of_row, (source.method, *methods), source.factors)
             self.table.details = dict(source.diagnostics)
             self.table.priors = dict(source.priors.get(source.name, {}))
+            self.table.description = dict(source.descriptions.get(source.name, {}))
             given |= {"log_ml": source.log_ml, "variance": source.mcse**2}
             problems = tuple(Problem(text, text) for text in source.problems)
         else:
             factors = tuple(dict.fromkeys(n for p in parts for n in p.cells.density.factors))
             self.table = Table(name, cell_of_row, ("exact", *methods), factors)
             self.table.is_improper = bool(self.improper)
+            self.table.description = self.model.description
         if self.table.size > self.offsets[-1]:
             self.table.enter(entry_of(self.offsets[-1:], given, {0: problems}))
 

@@ -20,6 +20,11 @@ from jaxbf._estimate.table import Entry, terms_of
 from jaxbf._estimators import policy
 from jaxbf._estimators.funnels import Funnel
 from jaxbf._estimators.job import Job
+from jaxbf._model import Cells, Part
+
+PoolFn = Callable[[Side, Anchors, Part, Callable[..., np.ndarray]], Pool]
+# Further samples of a cell get random numbers that no side has.
+_REPEAT_STRIDE = 2**40
 
 
 class Journal:
@@ -50,6 +55,7 @@ def solve(
     journal: Journal | None = None,
     against: int | None = None,
     ratio_share: float = 1.0,
+    pool_fn: PoolFn | None = None,
 ) -> None:
     """Fill in the sides' tables. What they already hold is not done again.
 
@@ -59,8 +65,10 @@ def solve(
         The side to which the others' ratios are wanted, so that they may share random numbers.
     ratio_share
         Of the squared precision, what each ratio from shared numbers may have as its variance.
+    pool_fn
+        Makes the pools, if they are to judge the draws in another way. All draws are then kept.
     """
-    _Solver(job, sides, share_draws, journal or Journal(), against, ratio_share).run()
+    _Solver(job, sides, share_draws, journal or Journal(), against, ratio_share, pool_fn).run()
 
 
 class _Solver:
@@ -72,7 +80,9 @@ class _Solver:
         journal: Journal,
         against: int | None,
         ratio_share: float,
+        pool_fn: PoolFn | None,
     ) -> None:
+        self.pool_fn = pool_fn
         self.job, self.share_draws, self.journal = job, share_draws, journal
         may_pair = share_draws and len(terms_of(sides)) == len(sides) > 1
         self.against, self.ratio_share = against if may_pair else None, ratio_share
@@ -189,7 +199,7 @@ class _Solver:
         """Sample the tasks and enter what comes of it, unless sites must first be non-centred."""
         self.job.clock.check()
         self.job.shares_noise, self.job.drafts = self._can_pair(tasks), {}
-        self.job.is_pooling = any(task.is_pooled for task in tasks)
+        self.job.is_pooling = bool(self.pool_fn) or any(task.is_pooled for task in tasks)
         below = self.against if self.job.shares_noise else None
         if below is not None and all(task.side != below for task in tasks):
             # The denominator is done, but only to what its own step's ratios needed.
@@ -254,8 +264,17 @@ class _Solver:
             given = fit.draws_for(job, whole)
         if task.is_pooled:
             prepare_reweighting(job, part.cells, estimator != "importance")
-        options = task.side, estimator, given, task.is_pooled
-        return Pool(anchors, part, lambda cells: anchors.add(cells, *options), task.is_pooled)
+
+        def add_fn(cells: Cells, repeat: int = 0) -> np.ndarray:
+            purpose, keep = (
+                task.side + repeat * _REPEAT_STRIDE,
+                task.is_pooled or bool(self.pool_fn),
+            )
+            return anchors.add(cells, purpose, estimator, None if repeat else given, keep)
+
+        if self.pool_fn:
+            return self.pool_fn(side, anchors, part, add_fn)
+        return Pool(anchors, part, add_fn, task.is_pooled)
 
     def _refine(self, tasks: list[Task], pools: list[Pool], margins: list[float]) -> None:
         while True:

@@ -97,6 +97,8 @@ class Table:
         Problems that all cells have.
     priors
         Each parameter's, as text.
+    description
+        The model's `Model.description`.
     details
         All the diagnostics of a lone cell.
     """
@@ -110,6 +112,7 @@ class Table:
     cases: "Sequence[Table]" = ()
     doubts: Problems = ()
     priors: dict[str, str] = field(default_factory=dict)
+    description: dict[str, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -254,7 +257,7 @@ def join_verdicts(
 
 
 def describe(tables: Sequence[Table]) -> dict[str, Any]:
-    """The fields ``method``, ``factors``, ``priors`` and ``num_draws`` of a result."""
+    """The fields of a result that say what was estimated, and how."""
     routes = [
         ((*table.methods, *_FIXED_METHODS)[route], route)
         for table in terms_of(tables)
@@ -268,6 +271,7 @@ def describe(tables: Sequence[Table]) -> dict[str, Any]:
     return {
         "method": method + " with reweighting" * reweighted,
         "priors": {table.name: table.priors for table in tables},
+        "descriptions": {table.name: table.description for table in tables if table.description},
         "num_draws": sum(table.num_draws for table in terms_of(tables)),
         "factors": tuple(dict.fromkeys(name for table in tables for name in table.factors)),
     }

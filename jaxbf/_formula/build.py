@@ -17,6 +17,7 @@ from jaxbf._formula.predictors import Predictor, list_aliases
 from jaxbf._formula.priors import Parameter, as_thresholds, assign_priors
 from jaxbf._formula.response import Response, read_response
 from jaxbf._formula.syntax import Syntax, parse_formula
+from jaxbf._model.wording import listed
 
 
 def formula(
@@ -129,6 +130,10 @@ def formula(
         model.unit, model._improper = "sigma", frozenset(assigned.keys() & {"Intercept", "sigma"})
     model.num_dropped, model.dropped_rows = table.num_dropped, table.dropped
     model._facts = [("family", f"{name}, {link} link"), *_describe(fn, predictors, designer)]
+    model._description = {
+        "formula": model.name,
+        "likelihood": _name_likelihood(name, link, designer),
+    }
     with jax.enable_x64(True):
         model.read_sites(lambda *_: None)
         for basis in () if is_jzs else model._bases:
@@ -173,6 +178,14 @@ def _list_parameters(
             raise ModelError(f"Two parameters get the name {clashes.pop()!r}. Rename that column.")
         found |= own
     return found | {name: defaults[name] for name in FAMILIES[family].extras if name not in absent}
+
+
+def _name_likelihood(family: str, link: str, designer: Designer) -> str:
+    kinds = [
+        f"{own.kind} contrasts for {own.column}"
+        for own in (v.coding for v in designer._variables.values() if v.coding)
+    ]
+    return listed([f"the {family} family", f"the {link} link", *dict.fromkeys(kinds)])
 
 
 def _describe(

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -58,6 +58,7 @@ class FormulaModel(Printable, Model):
     num_dropped: int
     takes_frames = is_always_defined = True
     _facts: list[tuple[str, str]]
+    _description: dict[str, str]
     _source: Source
     _aliases: Aliases
     _effects: tuple[Effect, ...]
@@ -333,22 +334,86 @@ class FormulaModel(Printable, Model):
         changed = self._replace(fn=fn, dropped_rows=other.dropped_rows, _blocks=other._blocks)
         return changed._derive([]) if self.unit else changed._replanned()
 
+    @property
+    def description(self) -> dict[str, str]:
+        """Internal: as `Model.description`."""
+        return self._description
+
+    def label_axes(self) -> dict[str, tuple[tuple[str, ...], ...]]:
+        """Internal: group effects, by level and term, as in brms."""
+        return {
+            f"{kind}_{g.label}": (
+                g.factor.levels,
+                tuple(column.removeprefix(f"{g.owner}_" * bool(g.owner)) for column in g.columns),
+            )
+            for g in self._groupings
+            for kind in "rz"
+        }
+
+    def sort_sites(self, sites: Iterable[str]) -> dict[str, tuple[str, ...]]:
+        """Internal: those of brms's summary, which leaves out the centred intercepts."""
+        sites = list(sites)
+        slopes = [name for name in sites if name.startswith("b_")]
+        slopes.sort(key=lambda name: not name.endswith("Intercept"))
+        sections = {"Regression coefficients": slopes}
+        for g in self._groupings:
+            pairs = (pair for own in g.correlated for pair in itertools.combinations(own, 2))
+            title = f"Group-level parameters: {g.name}, with {len(g.factor.levels):,} levels"
+            sections.setdefault(title, []).extend(
+                [*g.scales, *(correlation_site(g, x) for x in pairs)]
+            )
+        extras = [name for name in self.fn.family.extras if name != "Intercept"]
+        sections["Further distributional parameters"] = extras
+        found = {
+            k: tuple(dict.fromkeys(x for x in own if x in sites)) for k, own in sections.items()
+        }
+        return {title: own for title, own in found.items() if own}
+
+    @property
+    def working_sites(self) -> frozenset[str]:
+        """Internal: Cholesky factors and standardised effects."""
+        return frozenset([*self._matrix_names, *(f"z_{g.label}" for g in self._groupings)])
+
+    @property
+    def _matrix_names(self) -> dict[str, str]:
+        """For each Cholesky factor, the name under which its prior is given."""
+        blocks = [(g, columns) for g in self._groupings for columns in g.correlated]
+        return {
+            correlation_site(g, columns): "__".join(
+                [f"cor_{g.name}", *columns * (sum(own.name == g.name for own, _ in blocks) > 1)]
+            )
+            for g, columns in blocks
+            if len(columns) > 2
+        }
+
+    def describe_priors(self) -> dict[str, str]:
+        """Internal: as `Model.describe_priors`, under the names that users know."""
+        names = self._matrix_names
+        return {names.get(name, name): text for name, text in super().describe_priors().items()}
+
     def _name_priors(self) -> dict[str, str]:
         def with_value(match: re.Match) -> str:
             word = match[0]
             return f"{word}={brief(self.inputs[word])}" if word in self.inputs else word
 
+        texts = self._stated_priors()
+        return {name: re.sub(r"\b\w+\b(?![(=])", with_value, text) for name, text in texts.items()}
+
+    def _stated_priors(self) -> dict[str, str]:
         texts = {name: prior.text for name, prior in self.fn.priors.items()}
         for name, ends in self.restricted.items():
             texts[name] = texts.get(name, "its prior") + name_bounds(*ends)
-        return {name: re.sub(r"\b\w+\b(?![(=])", with_value, text) for name, text in texts.items()}
+        return texts
 
     def _report(self) -> Report:
-        priors = {name: prior.text for name, prior in self.fn.priors.items()}
+        priors = self._stated_priors()
         priors |= {name: f"fixed at {brief(value)}" for name, value in self.fixed.items()}
         inputs = ", ".join(f"{name} = {brief(value)}" for name, value in self.inputs.items())
-        facts = [*self._facts, *(("condition", text) for text in self.conditions)]
-        table = pd.DataFrame({"parameter": list(priors), "prior": list(priors.values())})
+        text = self._description["formula"]
+        facts = [("formula", text)] * (not self.name.startswith(text)) + self._facts
+        facts += [("condition", own) for own in self.conditions]
+        names = [self._matrix_names.get(name, name) for name in priors]
+        table = pd.DataFrame({"parameter": names, "prior": list(priors.values())})
         return Report(self.name, facts + [("inputs", inputs)] * bool(inputs), table=table)
 
 

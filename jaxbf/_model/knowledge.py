@@ -1,6 +1,6 @@
 """What a formula knows of itself, with the answers for a model that knows none of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import numpy as np
@@ -30,6 +30,24 @@ class Knowledge:
     def priors_from_data(self) -> frozenset[str] | None:
         """Internal: the sites whose default prior was computed from the data, if that is known."""
         return None
+
+    @property
+    def description(self) -> dict[str, str]:
+        """Internal: the ``"formula"``, and the ``"likelihood"`` in words, if they are known."""
+        return {}
+
+    def label_axes(self) -> dict[str, tuple[tuple[str, ...], ...]]:
+        """Internal: for some sites, the names of the entries along each axis."""
+        return {}
+
+    def sort_sites(self, sites: Iterable[str]) -> dict[str, tuple[str, ...]]:
+        """Internal: the sites of a printed fit, under headings, if the model knows their roles."""
+        return {}
+
+    @property
+    def working_sites(self) -> frozenset[str]:
+        """Internal: the sites that only serve to compute others, and have no row in a summary."""
+        return frozenset()
 
     def free_terms(self) -> dict[str, frozenset[str]]:
         """Internal: the variables of each fixed term of a formula that is still there."""

@@ -35,7 +35,7 @@ from jaxbf._model.regions.placing import REGION, Region
 from jaxbf._model.regions.planning import plan_region, sign_of
 from jaxbf._model.sites import Site, this_step
 from jaxbf._model.validity import require_declarable
-from jaxbf._model.wording import brief, name_priors
+from jaxbf._model.wording import brief, listed, name_priors
 from jaxbf._processes import require_own_backend
 
 Result = TypeVar("Result")
@@ -65,6 +65,7 @@ class Model(Knowledge):
         self._signature = inspect.signature(fn)
         self._name = getattr(getattr(fn, "func", fn), "__name__", "model").strip("<>")
         self._notes: tuple[str, ...] = ()
+        self._earlier_notes: tuple[str, ...] = ()
         self._restricted: dict[str, Any] = {}
         self._conditions: tuple[Expression, ...] = ()
         self.region: Region | None = None
@@ -132,7 +133,8 @@ class Model(Knowledge):
 
     def named(self, text: str) -> Self:
         """The same model under another name in printed results."""
-        return self._replace(_name=str(text), _notes=())
+        earlier = (*self._earlier_notes, *self._notes)
+        return self._replace(_name=str(text), _notes=(), _earlier_notes=earlier)
 
     def with_inputs(self, /, **values: Any) -> Self:
         """The same model with other values for some inputs."""
@@ -390,8 +392,12 @@ class Model(Knowledge):
     def describe_priors(self) -> dict[str, str]:
         """Internal: each parameter's prior, or its fixed value, as text."""
         texts = self.unconditioned()._name_priors()
-        for name in self.region.charts if self.region else ():
-            texts[name] += f", given {' and '.join(self.conditions)}"
+        parents = self.parents() if self.declared else {}
+        cut = {*self.region.charts, *parents.get(REGION, ())} if self.region else set()
+        for name in texts:
+            if factors := sorted(f for f in self._declared if name in parents.get(f, ())):
+                texts[name] += f", multiplied by {listed(map(repr, factors))} and renormalised"
+            texts[name] += f", given {' and '.join(self.conditions)}" * (name in cut)
         return texts | {k: f"fixed at {brief(v)}" for k, v in self._fixed.items()}
 
     def _name_priors(self) -> dict[str, str]:
@@ -411,6 +417,7 @@ class Model(Knowledge):
             fields = vars(model) | {
                 "_name": None,
                 "_notes": None,
+                "_earlier_notes": None,
                 "_derived": None,
                 "_fixed": {k: id(v) for k, v in model._fixed.items() if k not in switchable},
                 "_inputs": {k: id(v) for k, v in model._inputs.items() if k not in varied},
@@ -516,7 +523,8 @@ class Model(Knowledge):
 
     def __repr__(self) -> str:
         inputs = "".join(f", {name}={brief(value)}" for name, value in self._inputs.items())
-        return f"Model({self.name}{inputs})"
+        earlier = f" [{', '.join(self._earlier_notes)}]" * bool(self._earlier_notes)
+        return f"Model({self.name}{earlier}{inputs})"
 
 
 def describe_pair(first: Model, second: Model, varied: Iterable[str] = ()) -> tuple[str, str]:

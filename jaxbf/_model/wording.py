@@ -1,7 +1,7 @@
 """Values and priors in a few characters, for messages and for the methods sentence."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 
 from jaxbf._model.distributions import Restricted
 from jaxbf._model.inputs import is_number, tidy
-from jaxbf._model.sites import Site, innermost, is_latent
+from jaxbf._model.sites import Site, innermost, is_flat, is_latent
 
 
 def brief(value: Any, names: Mapping[int, str] | None = None) -> str:
@@ -27,6 +27,12 @@ def brief(value: Any, names: Mapping[int, str] | None = None) -> str:
         return f"<{' x '.join(map(str, value.shape))} values>"
     text = repr(value.item() if isinstance(value, np.generic) else value)
     return text if len(text) <= 40 else f"<{type(value).__name__}>"
+
+
+def listed(items: Iterable[str]) -> str:
+    """Such as "a, b and c"."""
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def _name_distribution(fn: Any, names: Mapping[int, str] | None) -> str:
@@ -69,7 +75,7 @@ def name_priors(found: Mapping[str, Site]) -> dict[str, str]:
     """The prior of each free site, from an abstract run of a model."""
     names = {id(site["value"]): name for name, site in found.items() if "value" in site}
     return {
-        name: brief(site["fn"], names)
+        name: "flat (improper)" if is_flat(site) else brief(site["fn"], names)
         for name, site in found.items()
         if is_latent(site) and site["free"]
     }

@@ -40,6 +40,7 @@ def _cell_files(folder: Path) -> list[Path]:
 def _lay_out(table: Table) -> dict[str, Any]:
     names = "name", "cell_of_row", "methods", "factors", "is_improper", "doubts", "priors"
     return {name: getattr(table, name) for name in names} | {
+        "description": table.description,
         "mass": table.mass and _lay_out(table.mass),
         "cases": [_lay_out(case) for case in table.cases],
     }

@@ -111,6 +111,7 @@ def effects(
     log_bf, variance = zip(*found, strict=True)
     by_term = fields(TERM, labels, log_bf, variance, [top | bottom for top, bottom in compared])
     by_term["priors"] = {model.name: tables[0].priors}
+    by_term["descriptions"] = {model.name: model.description}
     result = Effects(
         **by_term,
         numerator=model.name,

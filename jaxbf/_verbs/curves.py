@@ -42,6 +42,7 @@ def divide_curves(top: Any, bottom: Any) -> Any:
         cell_problems=np.full(shape, " ".join(problems), dtype=object),
         method=" and ".join(dict.fromkeys([top.method, bottom.method])),
         priors={**top.priors, **bottom.priors},
+        descriptions={**top.descriptions, **bottom.descriptions},
         num_draws=top.num_draws + bottom.num_draws,
         observations=None,
     )

@@ -141,6 +141,7 @@ def _from_ordinate(job: Job, fit: Fit, null: Model, names: list[str]) -> dict[st
         "factors": density.factors,
         "method": "Savage-Dickey",
         "priors": {model.name: model.describe_priors() for model in (fit.model, null)},
+        "descriptions": {m.name: m.description for m in (fit.model, null) if m.description},
         "num_draws": weights["num_draws"],
         "diagnostics": dict(fit.diagnostics) | weights,
     }

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxbf.plot._sensitivity import choose_key, draw_lines, mark_flagged, ratio_axis
+from jaxbf.plot._lines import choose_key, draw_lines, mark_flagged, ratio_axis
 from jaxbf.plot._style import COLOURS, EVEN_ODDS, new_axes, plain
 from jaxbf.results import Effects
 from jaxbf.results._effects import TERM
@@ -28,8 +28,7 @@ def effects(result: Effects, *, ax: "Axes | None" = None) -> "Axes":
                 "a slice of result.to_xarray()."
             )
         ax = new_axes(ax)
-        draw_lines(ax, frame.assign(log_ml=frame["log_bf"]), x, [TERM], label)
-        ax.set_xlabel(plain(x))
+        draw_lines(ax, frame.assign(log_ml=frame["log_bf"]), x, [TERM], (label, ""))
         return ax
     ax, places = new_axes(ax), np.arange(len(frame))
     logs, reach = frame["log_bf"].to_numpy(), 1.96 * frame["mcse"].to_numpy()

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxbf.plot._style import COLOURS, new_axes, plain, verdict_note
+from jaxbf.plot._style import COLOURS, model_labels, new_axes, plain, verdict_note
 from jaxbf.results import BayesFactor, MarginalLikelihood, SavageDickey
 from jaxbf.results._display import exponential
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_NUM_BINS = 4000
 
 
 def path(result: MarginalLikelihood | BayesFactor, *, ax: "Axes | None" = None) -> "Axes":
@@ -51,7 +53,11 @@ def path(result: MarginalLikelihood | BayesFactor, *, ax: "Axes | None" = None) 
     ax.set_xlabel("Temperature")
     ax.set_ylabel("Mean log likelihood" if from_prior else "Mean log of joint over reference")
     ax.legend(
-        handles, map(plain, curves), title=verdict_note(result), frameon=False, fontsize="small"
+        handles,
+        map(plain, model_labels(*curves)),
+        title=verdict_note(result),
+        frameon=False,
+        fontsize="small",
     )
     return ax
 
@@ -59,7 +65,7 @@ def path(result: MarginalLikelihood | BayesFactor, *, ax: "Axes | None" = None) 
 def savage_dickey(result: SavageDickey, *, ax: "Axes | None" = None) -> "Axes":
     """Plot a site's prior and posterior, with their two ordinates at the null.
 
-    The posterior is a histogram of the draws, for the eye; its ordinate is the estimate itself.
+    The posterior is a kernel density estimate, for the eye. Its ordinate is the estimate itself.
     """
     if not isinstance(result, SavageDickey) or result.ordinates is None:
         raise ValueError(
@@ -68,9 +74,9 @@ def savage_dickey(result: SavageDickey, *, ax: "Axes | None" = None) -> "Axes":
         )
     ax, (site, at, log_prior_at, values, log_prior, draws) = new_axes(ax), result.ordinates
     values, log_prior = values[log_prior > -np.inf], log_prior[log_prior > -np.inf]
-    edges = np.linspace(np.quantile(draws, 0.001), np.quantile(draws, 0.999), 41)
-    heights = np.histogram(draws, edges)[0] / (len(draws) * np.diff(edges))
-    ax.stairs(heights, edges, fill=True, color=COLOURS[0], alpha=0.35, label="posterior")
+    places, heights = _smooth_density(draws, values.min(), values.max(), at)
+    ax.plot(places, heights, color=COLOURS[0], lw=1.4, label="posterior")
+    ax.fill_between(places, heights, color=COLOURS[0], alpha=0.2, lw=0)
     ax.plot(values, np.exp(log_prior), color=COLOURS[1], lw=1.4, label="prior")
     ax.axvline(at, color="0.6", lw=0.8, ls=":")
     for name, colour, log_height in (
@@ -91,9 +97,27 @@ def savage_dickey(result: SavageDickey, *, ax: "Axes | None" = None) -> "Axes":
         )
     ax.set_ylim(0, 1.3 * max(heights.max(), math.exp(log_prior_at)))
     ax.set(xlabel=plain(site), ylabel="Density")
-    title = (
-        f"{result.numerator} over {result.denominator}: Bayes factor {exponential(result.log_bf)}"
-    )
+    names = " over ".join(model_labels(result.numerator, result.denominator))
+    title = f"Bayes factor of {names}: {exponential(result.log_bf)}"
     ax.set_title(plain(title, 70), fontsize="medium")
     ax.legend(title=verdict_note(result), frameon=False, fontsize="small")
     return ax
+
+
+def _smooth_density(
+    draws: np.ndarray, low: float, high: float, at: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Places and heights, by local linear smoothing, which is right at a bound too (Jones 1993)."""
+    # A null on a bound is that bound exactly, and the prior's grid only comes near it.
+    counts, edges = np.histogram(draws, _NUM_BINS, (min(low, at), max(high, at)))
+    step, spread = edges[1] - edges[0], np.ptp(np.quantile(draws, [0.25, 0.75])) / 1.35
+    width = max(1.4 * min(draws.std(), spread) * len(draws) ** -0.2 / step, 1)
+    reach = min(math.ceil(4 * width), _NUM_BINS // 2 - 1)
+    offsets = np.arange(-reach, reach + 1) / width
+
+    def moment(values: np.ndarray, power: int) -> np.ndarray:
+        return np.convolve(values, offsets**power * np.exp(-(offsets**2) / 2), "same")
+
+    mass, centre, square = (moment(np.ones(_NUM_BINS), power) for power in range(3))
+    fitted = (square * moment(counts, 0) - centre * moment(counts, 1)) / (mass * square - centre**2)
+    return edges[1:] - step / 2, np.maximum(fitted, 0) / (len(draws) * step)

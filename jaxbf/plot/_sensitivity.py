@@ -6,19 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jaxbf._errors import suggest
-from jaxbf._model.wording import brief
-from jaxbf.plot._style import (
-    COLOURS,
-    EVEN_ODDS,
-    FLAG,
-    MAX_LOG_RATIO,
-    is_geometric,
-    new_axes,
-    plain,
-    ratio_ticks,
-    use_log_scale,
-)
+from jaxbf._model.wording import listed
+from jaxbf.plot._lines import choose_key, draw_lines, mark_flagged, places_on
+from jaxbf.plot._style import COLOURS, FLAG, model_labels, new_axes, plain, ratio_ticks
 from jaxbf.results import Effects, Sensitivity
+from jaxbf.results._regions import DEFAULT_THRESHOLD, UNRELIABLE, is_geometric, is_scale, moves_with
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,6 +24,8 @@ def sensitivity(
     *,
     x: str | None = None,
     kind: Literal["lines", "heatmap"] | None = None,
+    regions: bool | float = False,
+    label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Plot Bayes factors over a grid, with a 95% Monte Carlo band and doubtful cells marked.
@@ -45,8 +39,12 @@ def sensitivity(
     kind
         A line for each value of the other keys, or for two keys a heat map. By default lines,
         if there are at most six.
+    regions
+        Whether to shade the `Sensitivity.regions` that favour either model, or their threshold.
+    label
+        The name of this curve in the legend.
     ax
-        The axes to draw on.
+        The axes to draw on. Curves that are already there keep their colours and stay in view.
     """
     if isinstance(result, Effects):
         raise TypeError("This is the result of jaxbf.effects. Draw it with plot.effects.")
@@ -60,6 +58,9 @@ def sensitivity(
     counts = {key: frame[key].nunique() for key in result.grid}
     x = x or choose_key(frame, list(result.grid))
     others = [key for key, count in counts.items() if key != x and count > 1]
+    along = [key for key in others if moves_with(frame[x].to_numpy(), frame[key].to_numpy())]
+    along = along if along == others and kind != "heatmap" else []
+    others = [] if along else others
     num_lines = frame.groupby(others).ngroups if others else 1
     kind = kind or ("heatmap" if len(others) == 1 and num_lines > len(COLOURS) else "lines")
     if kind not in ("lines", "heatmap"):
@@ -69,116 +70,47 @@ def sensitivity(
             f"This grid varies {len(others) + 1} keys and would need {num_lines} lines. A heat map "
             f"takes two keys, and lines at most {_MAX_LINES}. Plot a slice of result.to_xarray()."
         )
+    threshold = DEFAULT_THRESHOLD if regions is True else regions
+    if regions is not False and result.regions(threshold).attrs["key"] != x:
+        raise ValueError(f"Regions lie along the key that the grid varies, and not along {x!r}.")
     ax = new_axes(ax)
-    label = f"Log marginal likelihood of {result.numerator}"
+    titles = "Log marginal likelihood", model_labels(result.numerator)[0]
     if result.denominator is not None:
-        label = f"Bayes factor: {result.numerator} over {result.denominator}"
+        titles = "Bayes factor", " over ".join(model_labels(result.numerator, result.denominator))
     frame["log_ml"] = frame.get("log_bf", frame["log_ml"])
     if kind == "lines":
-        draw_lines(ax, frame, x, others, label)
+        shading = None if regions is False else _shade_regions(ax, result, threshold)
+        draw_lines(ax, frame, x, others, titles, label, shading)
+        if along:
+            ax.set_xlabel(plain(f"{ax.get_xlabel()}, together with {listed(along)}"))
     else:
-        _heatmap(ax, frame, x, others[0], label, result.is_table)
-    ax.set_xlabel(plain(x))
+        _heatmap(ax, frame, x, others[0], ": ".join(titles), result.is_table)
+        ax.set_xlabel(plain(x))
     return ax
 
 
-def choose_key(frame: "pd.DataFrame", keys: list[str]) -> str:
-    """The grid key for the horizontal axis: the numeric one with the most values."""
-    counts = {key: frame[key].nunique() for key in keys}
-    return max(keys, key=lambda key: (counts[key] > 1, _is_numeric(frame[key]), counts[key]))
-
-
-def ratio_axis(ax: "Axes", which: str, logs: np.ndarray, reach: np.ndarray) -> Any:
-    """Set an axis up for some log Bayes factors. Returns the function that places them on it."""
-    bounds = np.concatenate([logs - reach, logs + reach])
-    bounds = bounds[np.isfinite(bounds)]
-    # Ratios beyond floating point are drawn as their logs, under the same ticks.
-    on_log_scale = np.abs(bounds).max(initial=0) < MAX_LOG_RATIO / 2
-    place: Any = np.exp if on_log_scale else np.asarray
-    low, high = bounds.min(initial=-math.log(10)), bounds.max(initial=math.log(10))
-    low, high = low - 0.05 * (high - low), high + 0.05 * (high - low)
-    ticks, labels = ratio_ticks(low, high)
-    ax.set(**{f"{which}scale": "log" if on_log_scale else "linear"})
-    getattr(ax, f"set_{which}ticks")(place(ticks), labels)
-    getattr(ax, f"set_{which}ticks")([], minor=True)
-    ax.set(**{f"{which}lim": (place(low), place(high))})
-    return place
-
-
-def _is_numeric(column: "pd.Series") -> bool:
-    return column.dtype.kind in "if" and bool(np.isfinite(column).all())
-
-
-def _places(ax: "Axes", which: str, column: "pd.Series") -> np.ndarray:
-    """Where each row stands along an axis, which is set up for them."""
-    if _is_numeric(column):
-        use_log_scale(ax, which, column.to_numpy())
-        return column.to_numpy(float)
-    codes, names = column.factorize()
-    getattr(ax, f"set_{which}ticks")(range(len(names)), [plain(name, 16) for name in names])
-    return codes.astype(float)
-
-
-def draw_lines(ax: "Axes", frame: "pd.DataFrame", x: str, others: list[str], label: str) -> None:
-    """A line of the column ``log_ml`` along ``x``, for each value of the other keys."""
-    import matplotlib as mpl
-
-    places, logs, reach = (
-        _places(ax, "x", frame[x]),
-        frame["log_ml"].to_numpy(),
-        1.96 * frame["mcse"].to_numpy(),
-    )
-    height: Any = ratio_axis(ax, "y", logs, reach) if "bf" in frame else np.asarray
-    groups = frame.groupby(others, sort=False).indices if others else {(): np.arange(len(frame))}
-    shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(groups)))
-    handles, names = [], []
-    for index, (values, rows) in enumerate(groups.items()):
-        rows = rows[np.argsort(places[rows])]
-        colour = COLOURS[index] if len(groups) <= len(COLOURS) else shades[index]
-        joined = _is_numeric(frame[x]) and len(rows) > 1
-        at = places[rows] + (0 if _is_numeric(frame[x]) else 0.06 * (index - (len(groups) - 1) / 2))
-        low, high = height(logs[rows] - reach[rows]), height(logs[rows] + reach[rows])
-        style = ("o" if len(rows) <= 25 else "") + ("-" if joined else "")
-        handles += ax.plot(at, height(logs[rows]), style or "o", color=colour, lw=1.4, ms=3.5)
-        if joined:
-            ax.fill_between(at, low, high, color=colour, alpha=0.25, lw=0)
-        else:
-            ax.vlines(at, low, high, color=colour, lw=1.2)
-        values = values if isinstance(values, tuple) else (values,)
-        names.append(plain(", ".join(v if isinstance(v, str) else brief(v) for v in values), 30))
-    if not others:
-        handles, names = [], []
-
-    if "bf" in frame:
-        ax.axhline(height(0.0), **EVEN_ODDS)
-    else:
-        ax.ticklabel_format(axis="y", useOffset=False)
-    ax.grid(axis="y", color="0.9", lw=0.6)
-    ax.set_axisbelow(True)
-    ax.set_ylabel(plain(label, 48))
-    if (flagged := ~frame["reliable"].to_numpy()).any():
-        # A cell with no estimate at all is marked on the floor.
-        heights = np.where(np.isfinite(logs), height(logs), ax.get_ylim()[0])
-        handles += mark_flagged(ax, places[flagged], heights[flagged])
-        names.append("not reliable")
-    if handles:
-        ax.legend(
-            handles, names, title=plain(", ".join(others)) or None, frameon=False, fontsize="small"
-        )
-
-
-def mark_flagged(ax: "Axes", across: np.ndarray, up: np.ndarray, colour: str = FLAG) -> list:
-    return ax.plot(
-        across, up, "x", color=colour, ms=6, mew=1.4, zorder=4, clip_on=False, scaley=False
-    )
+def _shade_regions(ax: "Axes", result: Sensitivity, threshold: float) -> dict[str, Any]:
+    """Returns the legend's entries."""
+    names = model_labels(result.numerator, str(result.denominator))
+    styles: dict[str, tuple[str, dict[str, Any]]] = {
+        "numerator": (f"favours {names[0]} (BF > {threshold:g})", {"fc": COLOURS[2]}),
+        "denominator": (f"favours {names[1]} (BF < 1/{threshold:g})", {"fc": COLOURS[3]}),
+        UNRELIABLE: ("no reliable conclusion", {"fc": "none", "ec": FLAG, "hatch": "///"}),
+    }
+    entries = {}
+    for low, high, favours in result.regions(threshold).itertuples(index=False):
+        if favours in styles:
+            text, style = styles[favours]
+            entries[plain(text, 48)] = ax.axvspan(low, high, alpha=0.2, lw=0, zorder=0, **style)
+    return entries
 
 
 def _heatmap(
     ax: "Axes", frame: "pd.DataFrame", x: str, y: str, label: str, scattered: bool
 ) -> None:
     across, up, logs = (
-        _places(ax, "x", frame[x]),
-        _places(ax, "y", frame[y]),
+        places_on(ax, "x", frame[x]),
+        places_on(ax, "y", frame[y]),
         frame["log_ml"].to_numpy(),
     )
     style: dict[str, Any] = {"cmap": "viridis"}
@@ -193,12 +125,7 @@ def _heatmap(
         table = np.full((len(rows), len(columns)), np.nan)
         table[row, column] = logs
         image = ax.pcolormesh(_edges(columns), _edges(rows), table, rasterized=True, **style)
-        if (
-            "bf" in frame
-            and min(table.shape) >= 8
-            and _is_numeric(frame[x])
-            and _is_numeric(frame[y])
-        ):
+        if "bf" in frame and min(table.shape) >= 8 and is_scale(frame[x]) and is_scale(frame[y]):
             ticks, labels = ratio_ticks(np.nanmin(logs), np.nanmax(logs) + 1e-9)
             contours = ax.contour(
                 columns, rows, table, ticks, colors="0.15", linewidths=0.6, linestyles="-"

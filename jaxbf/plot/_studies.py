@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxbf.plot._style import COLOURS, FLAG, new_axes, plain, ratio_ticks
+from jaxbf.plot._style import COLOURS, FLAG, model_labels, new_axes, plain, ratio_ticks
 from jaxbf.results import Calibration, DesignAnalysis
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ def calibration(result: Calibration, *, ax: "Axes | None" = None) -> "Axes":
             label=f"{flagged.sum():,} not reliable",
         )
         ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(0, 0.92))
-    ax.set_xlabel(plain(f"Posterior probability of {result.numerator}"))
+    name = model_labels(result.numerator, result.denominator)[0]
+    ax.set_xlabel(plain(f"Posterior probability of {name}"))
     ax.set_ylabel("Share of data sets that it made")
     ax.set_title(f"{len(chance):,} data sets, p = {result.p_value:.2g}", fontsize="medium")
     return ax
@@ -70,10 +71,14 @@ def design_analysis(result: DesignAnalysis, *, ax: "Axes | None" = None) -> "Axe
     edges = width * np.arange(-first, last + 1)
     logs = np.clip(result.log_bf, edges[0], edges[-1])
     chances, weights = result.summary()["chance"], np.full(len(logs), 1 / len(logs))
+    source = result.truth.removeprefix("the posterior of ")
+    names = list(dict.fromkeys([result.numerator, result.denominator, source]))
+    short = dict(zip(names, model_labels(*names), strict=True))
+    top, bottom = short[result.numerator], short[result.denominator]
     for outcome, members, label, colour in (
-        ("numerator", result.log_bf > bound, f"for {result.numerator}", COLOURS[0]),
+        ("numerator", result.log_bf > bound, f"for {top}", COLOURS[0]),
         ("inconclusive", np.abs(result.log_bf) <= bound, "inconclusive", "0.75"),
-        ("denominator", result.log_bf < -bound, f"for {result.denominator}", COLOURS[1]),
+        ("denominator", result.log_bf < -bound, f"for {bottom}", COLOURS[1]),
     ):
         text = plain(f"{chances[outcome]:.1%} {label}", 40)
         ax.hist(logs[members], edges.tolist(), weights=weights[members], color=colour, label=text)
@@ -86,8 +91,10 @@ def design_analysis(result: DesignAnalysis, *, ax: "Axes | None" = None) -> "Axe
         ax.axvline(side, color="0.4", linewidth=0.8, linestyle="--")
     ax.set_xticks(*ratio_ticks(edges[0], edges[-1]))
     ax.set_ylim(0, 1.35 * ax.get_ylim()[1])
-    ax.set_xlabel(plain(f"Bayes factor: {result.numerator} over {result.denominator}"))
+    ax.set_xlabel(plain(f"Bayes factor: {top} over {bottom}"))
     ax.set_ylabel("Share of data sets")
-    ax.set_title(plain(f"Data from {result.truth}"), fontsize="medium")
+    ax.set_title(
+        plain(f"Data from {result.truth.removesuffix(source)}{short[source]}"), fontsize="medium"
+    )
     ax.legend(fontsize="small", loc="upper right", framealpha=0.9, edgecolor="none")
     return ax

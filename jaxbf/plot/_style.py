@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxbf.results._regions import is_geometric
+from jaxbf.results._sentence import short_names
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -20,6 +23,12 @@ MAX_LOG_RATIO = 690.0
 def plain(text: Any, width: int = 60) -> str:
     """Text that matplotlib will not read as mathematics, wrapped."""
     return textwrap.fill(str(text), width).replace("$", r"\$")
+
+
+def model_labels(*names: str) -> list[str]:
+    """The names of some models, with no formula spelt out."""
+    short = short_names(names)
+    return [short[name].removeprefix("the ") if name in short else name for name in names]
 
 
 def verdict_note(result: Any) -> str | None:
@@ -56,15 +65,6 @@ def _power_label(power: int) -> str:
     if abs(power) > 4:
         return f"$10^{{{power}}}$"
     return f"{10**power:,}" if power >= 0 else f"1/{10**-power:,}"
-
-
-def is_geometric(values: np.ndarray) -> bool:
-    """Whether positive values are spread more evenly on a log scale than on a linear one."""
-    values = np.unique(values)
-    if len(values) < 3 or values[0] <= 0 or values[-1] < 8 * values[0]:
-        return False
-    linear, logarithmic = np.diff(values), np.diff(np.log(values))
-    return bool(logarithmic.std() / logarithmic.mean() < linear.std() / linear.mean())
 
 
 def use_log_scale(ax: "Axes", which: str, values: np.ndarray) -> None:

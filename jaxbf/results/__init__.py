@@ -11,6 +11,7 @@ from jaxbf.results._estimates import (
     SavageDickey,
 )
 from jaxbf.results._fingerprint import Fingerprint, Observations
+from jaxbf.results._influence import Influence
 from jaxbf.results._posterior import Posterior
 from jaxbf.results._result import Result
 from jaxbf.results._sensitivity import NormalEffects, Sensitivity
@@ -25,6 +26,7 @@ __all__ = [
     "Effects",
     "Estimate",
     "Fingerprint",
+    "Influence",
     "MarginalLikelihood",
     "NormalEffect",
     "NormalEffects",

@@ -11,12 +11,18 @@ if TYPE_CHECKING:
 
 
 class Report(NamedTuple):
-    """What a result shows: a title, labelled facts, a table of text, and its problems."""
+    """What a result shows: a title, labelled facts, tables of text, and its problems."""
 
     title: str
     facts: Sequence[tuple[str, str]]
     problems: Sequence[str] = ()
     table: "pd.DataFrame | None" = None
+    sections: "Sequence[tuple[str, pd.DataFrame]]" = ()
+
+    @property
+    def tables(self) -> "list[tuple[str, pd.DataFrame]]":
+        """Each with its heading, which may be empty."""
+        return [*([] if self.table is None else [("", self.table)]), *self.sections]
 
 
 class Printable:
@@ -29,8 +35,9 @@ class Printable:
         report = self._report()
         width = max(len(label) for label, _ in report.facts)
         lines = [report.title, *(f"  {label:<{width}}  {fact}" for label, fact in report.facts)]
-        if report.table is not None:
-            lines += ["", textwrap.indent(report.table.to_string(index=False), "  ")]
+        for heading, table in report.tables:
+            text = f"{heading}\n" * bool(heading) + table.to_string(index=False)
+            lines += ["", textwrap.indent(text, "  ")]
         for problem in report.problems:
             lines.append(
                 textwrap.fill(problem, 96, initial_indent="  ! ", subsequent_indent="    ")
@@ -43,7 +50,10 @@ class Printable:
             f"<tr><th {left}>{html.escape(label)}</th><td {left}>{html.escape(fact)}</td></tr>"
             for label, fact in report.facts
         )
-        table = "" if report.table is None else report.table.to_html(index=False, border=0)
+        table = "".join(
+            f"<p>{html.escape(heading)}</p>" * bool(heading) + own.to_html(index=False, border=0)
+            for heading, own in report.tables
+        )
         problems = "".join(f"<li>{html.escape(problem)}</li>" for problem in report.problems)
         # The classes keep MathJax away from dollar signs in names.
         return (

@@ -18,8 +18,12 @@ class _Listed(Sensitivity):
     """Estimates whose first axis lists names, before any axes of a grid."""
 
     @property
+    def _lead(self) -> str:
+        return next(iter(self.grid))
+
+    @property
     def _axes(self) -> dict[str, int]:
-        return axes_of(self.grid, self.is_table, next(iter(self.grid)))
+        return axes_of(self.grid, self.is_table, self._lead)
 
     @property
     def _num_shown(self) -> int:
@@ -46,6 +50,10 @@ class SubModels(_Listed):
 
     def _columns(self) -> dict[str, Any]:
         return {"probability": self.probability} | super()._columns()
+
+    def _conclusions(self) -> dict[str, list[tuple[str, str]]]:
+        # There may be hundreds of curves, and it is the terms that are tested.
+        return {}
 
     def _report(self) -> Report:
         report = self._titled(f"Each sub-model over {self.denominator}")
@@ -80,6 +88,9 @@ class Effects(_Listed):
 
     def _columns(self) -> dict[str, Any]:
         return {name: own for name, own in super()._columns().items() if name != "log_ml"}
+
+    def _hypotheses(self, curve: str) -> dict[str, str]:
+        return {"numerator": "the term", "denominator": "its absence"}
 
     @property
     def _title(self) -> str:

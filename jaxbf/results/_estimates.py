@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxbf._model.wording import listed
 from jaxbf.results._display import Report, exponential, with_error
 from jaxbf.results._files import storable
 from jaxbf.results._fingerprint import Fingerprint
 from jaxbf.results._modes import facts_on_modes, frame_of_modes
 from jaxbf.results._result import Result
-from jaxbf.results._sentence import name_all_priors, name_method, name_software
+from jaxbf.results._sentence import (
+    name_method,
+    name_ratio,
+    name_software,
+    short_names,
+    write_paragraph,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,25 +49,36 @@ class Estimate(Result):
     num_draws: int = 0
 
     def methods_sentence(self) -> str:
-        """Text for a paper: the estimator, draws, error, seed, versions and priors.
+        """Text for a paper: the estimator, draws, error, seed, versions, models and priors.
 
         An argument that a prior computes with JAX shows as ``...``, for you to fill in.
         """
-        count, error = np.size(self.mcse), float(np.fmax.reduce(self.mcse, axis=None))
-        draws = f" from {self.num_draws:,} draws" * bool(self.num_draws)
-        seed = f", seed {self.seed}" * (self.seed is not None and error != 0)
-        bound = "at most " * (count > 1)
-        accuracy = f", with a Monte Carlo standard error of {bound}{error:.2g} on the log scale"
+        count, draws = np.size(self.mcse), f" from {self.num_draws:,} draws" * bool(self.num_draws)
+        seed = f", seed {self.seed}" * bool(self.seed is not None and np.any(self.mcse != 0))
         flagged = count - int(np.sum(self.reliable))
         share = f"{flagged:,} of the {count:,} estimates" if count > 1 else "The estimate"
-        return " ".join(
-            [
-                f"{self._subject()} {name_method(self.method)}{draws}{accuracy * (error > 0)}, "
-                f"using {name_software(self.versions)}{seed}.",
-                *name_all_priors(self.priors),
-                *[f"{share} failed a diagnostic check."] * bool(flagged),
-            ]
+        opening = (
+            f"{self._subject()} {name_method(self.method)}{draws}{self._accuracy()}, using "
+            f"{name_software(self.versions)}{seed}."
         )
+        closing = [f"{share} failed a diagnostic check."] * bool(flagged)
+        if self.factors:
+            closing.insert(0, f"The likelihood included {listed(map(repr, self.factors))}.")
+        return write_paragraph(
+            [opening, *self._findings()], self.descriptions, self.priors, closing
+        )
+
+    def _accuracy(self) -> str:
+        error, bound = (
+            float(np.fmax.reduce(self.mcse, axis=None)),
+            "at most " * (np.size(self.mcse) > 1),
+        )
+        return f", with a Monte Carlo standard error of {bound}{error:.2g} on the log scale" * (
+            error > 0
+        )
+
+    def _findings(self) -> list[str]:
+        return []
 
     def _subject(self) -> str:
         raise NotImplementedError
@@ -184,6 +202,7 @@ class BayesFactor(Estimate):
         low, high = (exponential(self.log_bf + z * self.mcse) for z in (-1.96, 1.96))
         interval = f"  (95% Monte Carlo interval {low} to {high})" if low != high else ""
         favoured = self.numerator if self.log_bf >= 0 else self.denominator
+        favoured = short_names([self.numerator, self.denominator]).get(favoured, favoured)
         facts = [
             ("BF", exponential(self.log_bf) + interval),
             ("log BF", with_error(self.log_bf, self.mcse)),
@@ -194,7 +213,7 @@ class BayesFactor(Estimate):
             *self._closing_facts(),
         ]
         return Report(
-            f"Bayes factor of {self.numerator} over {self.denominator}", facts, self.problems
+            f"Bayes factor of {name_ratio(self.numerator, self.denominator)}", facts, self.problems
         )
 
 

@@ -23,5 +23,6 @@ def facts_on_modes(diagnostics: Mapping[str, Any], owner: str = "") -> list[tupl
     if "modes" not in diagnostics:
         return []
     shares, where = diagnostics["modes"]["share"], f" in {owner}" * bool(owner)
-    largest = f", of which the largest holds {shares[0]:.0%} of the mass"
+    share = "over 99%" if shares[0] > 0.99 else f"{shares[0]:.0%}"
+    largest = f", of which the largest holds {share} of the mass"
     return [("modes", f"{len(shares):,} found{where}{largest * bool(np.isfinite(shares[0]))}")]

@@ -40,6 +40,8 @@ class Result(Printable):
         The numbers behind the verdict.
     priors
         For each model, its parameters' priors as text.
+    descriptions
+        For each model that is a formula, its ``"formula"`` and its ``"likelihood"``.
     seed, settings, versions
         What it takes to repeat the result.
     """
@@ -48,6 +50,7 @@ class Result(Printable):
     diagnostics: Mapping[str, Any]
     seed: int | None
     priors: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    descriptions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=_versions)
 

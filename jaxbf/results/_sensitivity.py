@@ -7,11 +7,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbf._model.cells import DATASET
-from jaxbf._model.wording import brief
+from jaxbf._model.wording import brief, listed
 from jaxbf.results._display import Report, decimals, exponential
 from jaxbf.results._estimates import Estimate, exp
 from jaxbf.results._files import storable
 from jaxbf.results._fingerprint import Fingerprint
+from jaxbf.results._regions import (
+    DEFAULT_THRESHOLD,
+    UNRELIABLE,
+    Region,
+    find_regions,
+    is_scale,
+    moves_with,
+    ranges_by_conclusion,
+    read_threshold,
+)
+from jaxbf.results._sentence import name_ratio, short_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,6 +74,107 @@ class Sensitivity(Estimate):
     def bf(self) -> np.ndarray | None:
         """The Bayes factors. Above 1 they favour the numerator."""
         return None if self.log_bf is None else exp(self.log_bf)
+
+    def regions(self, threshold: float = DEFAULT_THRESHOLD) -> "pd.DataFrame":
+        """The ranges of the grid's one numeric key over which each conclusion holds.
+
+        Of a table of points whose keys all rise or fall together, it is the first key's.
+
+        Parameters
+        ----------
+        threshold
+            The Bayes factor, for either model, that counts as evidence.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each range, in order, with its ends ``low`` and ``high``, which are
+            interpolated between cells. ``favours`` is ``"numerator"``, ``"denominator"`` or
+            ``"neither"``; and ``"unreliable"`` from the last reliable cell before a flagged one
+            to the first after it.
+        """
+        import pandas as pd
+
+        limit = read_threshold(threshold)
+        if self.log_bf is None:
+            raise ValueError(
+                "Ranges of evidence need Bayes factors. Give jaxbf.sensitivity a denominator."
+            )
+        if (key := self._curve_key) is None:
+            raise ValueError(
+                f"Ranges need a grid that varies one key, over finite numbers, and this one has "
+                f"{listed(self.grid)}. Run jaxbf.sensitivity with one value of each other key."
+            )
+        rows = [(name, *own) for name, curve in self._regions(key, limit).items() for own in curve]
+        frame = pd.DataFrame(rows, columns=[self._lead or "", *Region._fields])
+        frame.attrs = {"key": key, "threshold": threshold}
+        return frame.drop(columns="", errors="ignore")
+
+    @property
+    def _lead(self) -> str | None:
+        """The key that names the curves, if the first axis lists several."""
+        return None
+
+    @property
+    def _curve_key(self) -> str | None:
+        """The one number that the Bayes factor is a curve in, if it is such a curve."""
+        keys = {key: labels(own) for key, own in self.grid.items() if key != self._lead}
+        varied = [key for key, own in keys.items() if np.any(own != own[0])] or list(keys)
+        if self.log_bf is None or not varied or varied[0] == DATASET:
+            return None
+        values, count = self.grid[varied[0]], len(self.log_bf) if self._lead else 1
+        if not is_scale(values) or count * len(values) != self.log_bf.size:
+            return None
+        is_path = all(self.is_table and moves_with(values, self.grid[key]) for key in varied[1:])
+        return varied[0] if is_path or len(values) == 1 else None
+
+    def _regions(self, key: str, limit: float) -> dict[str, list[Region]]:
+        names, values = self.grid[self._lead] if self._lead else [""], self.grid[key]
+        arrays: Any = self.log_bf, self.mcse, self.reliable
+        curves = zip(names, *(own.reshape(-1, len(values)) for own in arrays), strict=True)
+        return {name: find_regions(values, *curve, limit) for name, *curve in curves}
+
+    def _hypotheses(self, curve: str) -> dict[str, str]:
+        """What each conclusion of a curve speaks for."""
+        return {"numerator": self.numerator, "denominator": str(self.denominator)}
+
+    def _conclusions(self) -> dict[str, list[tuple[str, str]]]:
+        """For each curve of more than two points, its conclusions and where they hold."""
+        if (key := self._curve_key) is None or len(self.grid[key]) <= 2:
+            return {}
+        found = self._regions(key, read_threshold(DEFAULT_THRESHOLD))
+        return {
+            name: [
+                (favours, f"{key} {text}") for favours, text in ranges_by_conclusion(own).items()
+            ]
+            for name, own in found.items()
+        }
+
+    def _findings(self) -> list[str]:
+        sentences, bar = [], DEFAULT_THRESHOLD
+        for name, conclusions in self._conclusions().items():
+            states = {"neither": f"between 1/{bar} and {bar}", UNRELIABLE: "not estimated reliably"}
+            bounds = {"numerator": f"above {bar}", "denominator": f"below 1/{bar}"}
+            states |= {k: f"{bounds[k]}, favouring {x}," for k, x in self._hypotheses(name).items()}
+            parts = [f"{states[favours]} for {where}" for favours, where in conclusions]
+            parts[-1] = "and " * (len(parts) > 1) + parts[-1]
+            text = ("; " if len(parts) > 2 else ", ").join(parts)
+            sentences.append(f"The Bayes factor{f' for {name}' * bool(name)} was {text}.")
+        return sentences
+
+    def _facts_on_regions(self) -> list[tuple[str, str]]:
+        facts, bar = [], DEFAULT_THRESHOLD
+        states = {"numerator": f"BF > {bar}", "denominator": f"BF < 1/{bar}"}
+        states |= {"neither": f"1/{bar} < BF < {bar}", UNRELIABLE: "NOT RELIABLE"}
+        for name, conclusions in self._conclusions().items():
+            models = self._hypotheses(name)
+            short = short_names(models.values())
+            for at, (favours, where) in enumerate(conclusions):
+                model = models.get(favours, "neither")
+                meaning = f" (favours {short.get(model, model)})" * (favours != UNRELIABLE)
+                label = "" if at else name or "evidence"
+                facts.append((label, f"{states[favours]} for {where}{meaning}"))
+        return facts
 
     @property
     def _axes(self) -> dict[str, int]:
@@ -139,10 +251,11 @@ class Sensitivity(Estimate):
         verdict = (
             f"{flagged:,} of {size:,} cells NOT RELIABLE" if flagged else "every cell reliable"
         )
-        facts = [("cells", f"{size:,}{shown}"), *self._closing_facts(verdict)]
+        facts = [("cells", f"{size:,}{shown}"), *self._facts_on_regions()]
+        facts += self._closing_facts(verdict)
         title = f"Marginal likelihood of {self.numerator}"
         if self.denominator is not None:
-            title = f"Bayes factor of {self.numerator} over {self.denominator}"
+            title = f"Bayes factor of {name_ratio(self.numerator, self.denominator)}"
         return Report(f"{title}, by {', '.join(self.grid)}", facts, self.problems, table)
 
 

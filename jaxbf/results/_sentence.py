@@ -1,7 +1,9 @@
 """The parts of the sentence that reports an estimate in a paper."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+from jaxbf._model.wording import listed
 
 NOT_ESTIMATED = "not estimated"
 _SOURCES = {
@@ -31,7 +33,60 @@ def name_software(versions: Mapping[str, str]) -> str:
     return f"jaxbf {versions['jaxbf']} ({others})"
 
 
-def name_all_priors(priors: Mapping[str, Mapping[str, str]]) -> list[str]:
+def short_names(names: Iterable[str], formulas: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Names for the models that go by a whole formula, such as "the model with b_x=0".
+
+    Without ``formulas``, which has those models' own, they are read from the names.
+    """
+    names = list(names)
+    if formulas is None:
+        # In a formula, a bracket after a space follows an operator. That of the notes does not.
+        found = (re.match(r".*?~.*?([^-+*/:|,=^\s](?= \()|$)", name, re.S) for name in names)
+        formulas = {match.string: match[0] for match in found if match}
+    if len(set(formulas.values())) > 1 or len(formulas) < len(names):
+        return {name: f"model {names.index(name) + 1}" for name in formulas}
+    notes = {name: name.removeprefix(own)[2:-1] for name, own in formulas.items()}
+    whole = "the full model" if len(names) > 1 else "the model"
+    return {
+        name: f"the model {'with ' * (not own.startswith('without '))}{own}" if own else whole
+        for name, own in notes.items()
+    }
+
+
+def name_ratio(numerator: str, denominator: str) -> str:
+    """Such as "y ~ x over the model with b_x=0", for a title."""
+    short = short_names([numerator, denominator]).get(denominator, "")
+    return f"{numerator} over {short if short.startswith('the ') else denominator}"
+
+
+def write_paragraph(
+    opening: Sequence[str],
+    descriptions: Mapping[str, Mapping[str, str]],
+    priors: Mapping[str, Mapping[str, str]],
+    closing: Sequence[str],
+) -> str:
+    """The sentences given, around those on the models. A formula is spelt out only once."""
+    formulas = {name: own["formula"] for name, own in descriptions.items()}
+    unnamed = {k: own for k, own in formulas.items() if k == own or k.startswith(f"{own} (")}
+    short = short_names(priors, unnamed)
+    text = " ".join(opening)
+    if short:
+        pattern = "|".join(map(re.escape, sorted(short, key=len, reverse=True)))
+        text = re.sub(pattern, lambda match: short[match[0]], text)
+    users: dict[str, list[str]] = {}
+    for name, own in descriptions.items():
+        model = f"the formula {own['formula']}, with {own['likelihood']}"
+        users.setdefault(model, []).append(short.get(name, f"the model {name}"))
+    models = [
+        f"{'the models' if len(own) == len(priors) > 1 else listed(own)} had {model}."
+        for model, own in users.items()
+    ]
+    renamed = {short.get(name, name): own for name, own in priors.items()}
+    sentences = [own[0].upper() + own[1:] for own in models]
+    return " ".join([text, *sentences, *_name_all_priors(renamed), *closing])
+
+
+def _name_all_priors(priors: Mapping[str, Mapping[str, str]]) -> list[str]:
     """A sentence for each model. Later ones give only what differs from the first."""
     sentences: list[str] = []
     first: Mapping[str, str] = {}

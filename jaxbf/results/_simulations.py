@@ -53,11 +53,15 @@ class Simulations(Printable, dict[str, np.ndarray]):
         return Report(title, [*facts, ("seed", str(self.seed))])
 
 
-def as_arviz(groups: Any) -> Any:
+def as_arviz(groups: Any, coords: Any = None) -> Any:
     """``InferenceData`` in ArviZ 0, and a ``DataTree`` from ArviZ 1."""
     try:
         import arviz
     except ImportError:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from None
     is_old = arviz.__version__.startswith("0.")
-    return arviz.from_dict(**groups) if is_old else arviz.from_dict(groups)
+    return (
+        arviz.from_dict(**groups, coords=coords)
+        if is_old
+        else arviz.from_dict(groups, coords=coords)
+    )
