@@ -142,7 +142,7 @@ REFUSED = {
             ),
             dist.Normal,
         ),
-        r"'x' loses mass in about [12]\.\d%.*inverse of SigmoidTransform",
+        r"'x' is undefined in about [12]\.\d%.*inverse of SigmoidTransform",
     ),
     "a transform of the data": (
         observing(dist.Normal, lambda x: squared(dist.Normal(x)), Y**2),
