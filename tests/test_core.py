@@ -96,18 +96,18 @@ def test_the_transport_map_against_automatic_differentiation():
     draws = np.hstack([log_scale, rng.normal(size=(2000, 9)) * np.exp(log_scale / 2)])
     with jax.enable_x64(True):
         gradients = np.asarray(jax.vmap(jax.grad(funnel))(draws))
-        bend = core.fit_proposal(draws, gradients).bend
-        straight = bend.straighten(draws[:50])
-        restored, log_jacobian = bend.restore(straight)
-        jacobians = jax.vmap(jax.jacfwd(lambda y: bend.restore(y)[0]))(straight)
-        pulled = jax.vmap(jax.grad(lambda y: funnel(bend.restore(y)[0]) + bend.restore(y)[1]))(
-            straight
-        )
-    assert np.abs(bend.squeeze).max() > 0.2
+        transport = core.fit_proposal(draws, gradients).bend
+        straight = transport.straighten(draws[:50])
+        restored, log_jacobian = transport.restore(straight)
+        jacobians = jax.vmap(jax.jacfwd(lambda y: transport.restore(y)[0]))(straight)
+        pulled = jax.vmap(
+            jax.grad(lambda y: funnel(transport.restore(y)[0]) + transport.restore(y)[1])
+        )(straight)
+    assert np.abs(transport.squeeze).max() > 0.2
     np.testing.assert_allclose(restored, draws[:50], atol=1e-9)
     np.testing.assert_allclose(log_jacobian, np.linalg.slogdet(jacobians)[1], atol=1e-9)
     np.testing.assert_allclose(
-        bend.straighten_gradients(straight, gradients[:50]), pulled, atol=1e-8
+        transport.straighten_gradients(straight, gradients[:50]), pulled, atol=1e-8
     )
 
 

@@ -25,7 +25,7 @@ _NUM_SPREAD, _MAX_CORNER_KEYS = 8, 4
 
 
 def require_defined(programs: Programs, part: Part, precision: float) -> None:
-    """Raise if the model is undefined at more than a trace of the draws from its prior."""
+    """Raise if the model is undefined at more than a negligible share of the prior's draws."""
     density, model = part.cells.density, part.model
     has_mass = model.declared or any(block.has_prior for block in density.blocks)
     if model.is_always_defined or not (has_mass or density.may_narrow):
@@ -48,9 +48,10 @@ def _representatives(part: Part) -> np.ndarray:
 
 
 def _suspects(programs: Programs, part: Part) -> np.ndarray:
-    """The cells worth the samplers, which are slow to compile: most models have none.
+    """The cells in which to draw from the prior, which is slow to compile. Most models have none.
 
-    A program that is compiled anyway looks for a bad argument, far out in every direction.
+    They are found by a program that is compiled anyway, which looks for an invalid argument of a
+    distribution far out in every direction.
     """
     density, cells = part.cells.density, _representatives(part)
     # That program sees one value of a discrete site, and a loop may never end so far out.
@@ -139,6 +140,6 @@ def _require_defined_at(programs: Programs, part: Part, cell: int, max_lost: flo
 
 
 def _separation(ends: np.ndarray, flags: np.ndarray) -> float:
-    """How far the ranks of a site's (draw, 2) least and greatest entries tell flagged draws."""
+    """How well a site's (draw, 2) least and greatest entries predict the flagged draws, by rank."""
     ranks = np.hstack([ends, np.abs(ends)]).argsort(axis=0).argsort(axis=0)
     return float(np.abs(ranks[flags].mean(axis=0) - ranks.mean(axis=0)).max())

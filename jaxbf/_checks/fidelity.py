@@ -63,7 +63,7 @@ def undefined_priors(programs: Programs, part: Part) -> set[str]:
 
 
 def clamped_cells(programs: Programs, cells: Cells) -> dict[str, np.ndarray]:
-    """For each site with a floor, whether it is on it in each cell, if there is no parameter."""
+    """For a model without parameters: by site and cell, whether NumPyro clamps a probability."""
     if not cells.density.graph.shapes["clamped"]:
         return {}
     return inspect_at(programs, cells, np.zeros(0), np.zeros(())).clamped

@@ -17,7 +17,7 @@ def scatter(rng: np.random.Generator, count: int, dim: int, widen: bool) -> tupl
 
 
 def spread_noise(normal: Array, uniform: Array, widen: Array) -> tuple[Array, Array]:
-    """Noise and reach by which to place points: most span the prior, and some stay near.
+    """Noise and a limit on its scale, for points of which most span the prior and some stay near.
 
     With ``widen`` they range much further, in search of a region where the density is positive.
     """
@@ -43,7 +43,7 @@ def inspect_at(
 def place_points(
     programs: Programs, cells: Cells, noise: np.ndarray, reach: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The positions that `scatter` stands for, in equal shares for the cells, and their heights."""
+    """The positions for `scatter`'s noise, shared equally among the cells, and their log joints."""
     lanes = cells.take(np.arange(len(noise)) * cells.size // len(noise)), (noise, reach)
     kernel = programs.inspect(cells.density)
     return programs.engine.run(kernel, *lanes, lambda out: (out.position, out.log_joint))

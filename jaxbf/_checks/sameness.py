@@ -15,7 +15,7 @@ _MAX_REPEATS = 10**7
 
 
 def observations(programs: Programs, part: Part, cell: int) -> Observations:
-    """The data that a cell's likelihood is of."""
+    """The data that a cell observes."""
     density = part.cells.density
     lanes = np.zeros((1, density.dim)), np.full(1, 1.5)
     data = programs.engine.run(programs.inspect(density), part.cells.take([cell]), lanes).data

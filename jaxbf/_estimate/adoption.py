@@ -18,7 +18,10 @@ from jaxbf.results import Posterior
 
 
 def adopt(job: Job, part: Part, source: Any) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Unconstrained (chain, draw, dim) positions, divergences, and whether they are past doubt."""
+    """Unconstrained (chain, draw, dim) positions, divergences, and whether they passed the test.
+
+    Draws that neither pass nor clearly fail `_require_posterior` serve only to start chains.
+    """
     density, (draws, diverging) = part.cells.density, _unpack(source)
     shape = _common_shape(part, draws)
     least = max(policy.MIN_GIVEN_DRAWS, density.dim)
@@ -123,7 +126,7 @@ def _require_posterior(job: Job, part: Part, positions: np.ndarray) -> bool:
             f"{part.model.name} gives zero density to {impossible.sum():,} of the draws, so they "
             "are from another model or other data. Check the inputs, or use jaxbf.fit."
         )
-    # The identities fail where the density drops to zero at a wall.
+    # The identities fail if the density drops to zero at a boundary near the draws.
     noise, _ = scatter(np.random.default_rng(0), 512, dim, widen=False)
     if not np.isfinite(
         job.programs.log_joint(cell, flat[np.arange(512) % len(flat)] + noise * flat.std(axis=0))

@@ -20,7 +20,8 @@ from jaxbf.core._transport import fit_map
 class Funnel(Exception):
     """Abandons a run, to start again with some sites non-centred.
 
-    With no sites, the density stood in for a model's own, and the next form is to be tried.
+    With no sites, the density was a quicker form of the model's own and has failed, so the next
+    form is to be tried.
     """
 
     def __init__(self, density: Density, sites: Iterable[str]) -> None:

@@ -69,7 +69,10 @@ ESTIMATOR = Estimator(
 
 
 def _probe(key: Array, mixture: MixtureProposal) -> tuple[Array, Array]:
-    """Noise far beyond the draws, and its points: past the last patches, along axes, at random."""
+    """Points far beyond the draws, to look for missed mass, and the noise that gives them.
+
+    They lie past the newest mixture components, along the axes, and in random directions.
+    """
     xp, (proposal, cover) = namespace(key), mixture
     axes = proposal.normal.whiten(np.eye(cover.mean.shape[1]))
     axes = axes / xp.linalg.norm(axes, axis=1, keepdims=True)
@@ -110,7 +113,7 @@ def add_draws(
 ) -> tuple[WeightSums, Monitor, Array]:
     """The sums with further draws, and those as (segment, draw, dim)."""
     xp, (log_weights, log_cover) = namespace(draws.points), draws.pairs
-    # Zero density is a wall, which is left to chains as NaN is.
+    # A draw of zero density makes the estimate NaN, so that MCMC takes over.
     sums = sums.add(xp.where(xp.isfinite(log_weights), log_weights, xp.nan), log_cover)
     monitor = monitor.charge(len(draws.points) / policy.WEIGHTS_PER_DRAW, 0)
     segments = draws.points.reshape(-1, SEGMENT, density.dim)

@@ -47,7 +47,7 @@ class Job:
     structures: dict[Density, Any] = field(default_factory=dict)
     """The group effects of each density in which they have been looked for."""
     searched: set[Density] = field(default_factory=set)
-    """Those whose chains were moved to modes that the search of another form might miss."""
+    """The densities whose chains were moved to modes that another form's search might miss."""
     stand_ins: set[Density] = field(default_factory=set)
     """The densities that are sampled in place of a model's own, for as long as that goes well."""
 
@@ -112,7 +112,7 @@ class Job:
         return np.random.default_rng([self.seed, *identity])
 
     def streams(self, cells: Cells, purpose: int) -> np.ndarray:
-        """The same for each of some cells, as `Block.streams`."""
+        """`stream` for each of some cells, in the form of `Block.streams`."""
         return scramble(cells.digests() + self.stream(purpose).integers(2**64, dtype=np.uint64))
 
     def most_in_block(self, density: Density) -> int:

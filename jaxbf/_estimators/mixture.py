@@ -1,4 +1,4 @@
-"""Importance sampling from a fitted mixture, for several modes, steps or walls."""
+"""Importance sampling from a fitted mixture, for several modes, jumps or hard bounds."""
 
 from typing import Any, NamedTuple
 
@@ -80,7 +80,7 @@ def _add(
     *,
     density: Density,
 ) -> tuple:
-    """Zero density is a wall. So is NaN, which is reported unless it is only in the far tails."""
+    """Add draws to the sums. NaN counts as zero density, and is reported unless it is far out."""
     xp = namespace(draws.points)
     heights = xp.where(is_within(limits, draws.points), draws.log_joint, -xp.inf)
     undefined = undefined + xp.sum(xp.where(heights < xp.inf, 0, xp.exp(-draws.log_cover)))

@@ -41,10 +41,8 @@ class Monitor(NamedTuple):
     def observe(self, draws: Array, density: Density) -> "Monitor":
         """With a further (chain, draw, dim) segment of posterior draws."""
         xp, flat = namespace(draws), draws.reshape(-1, density.dim)
-        witnesses, moments = (
-            choose(self.num_draws == 0, thinned(flat), self.witnesses),
-            self.moments,
-        )
+        witnesses = choose(self.num_draws == 0, thinned(flat), self.witnesses)
+        moments = self.moments
         if moments is not None:
             scores = core.bounded_scores(draws, witnesses.mean(axis=0), witnesses.std(axis=0))
             means = xp.stack([scores.mean(axis=1), (scores**2).mean(axis=1)], axis=1)

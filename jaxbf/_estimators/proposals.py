@@ -1,7 +1,8 @@
 """Fit importance-sampling proposals to posteriors with one mode, from their densities alone.
 
-Laplace's approximation gets skewed marginals, is refitted if its weights are poor, and is then
-patched wherever the target sticks out. Each stage returns the block of the cells that passed it.
+Laplace's approximation gets skewed marginals, and is refitted if its weights are poor. Mixture
+components (*patches*) are then added wherever the posterior exceeds it (Raftery & Bao 2010). Each
+stage returns the block of the cells that passed it.
 """
 
 import math
@@ -115,7 +116,7 @@ def _surround_highest(modes: core.Summit, rows: Array, ends: core.Summit) -> tup
 
 
 def _laplace(near: core.Summit) -> tuple[core.Proposal, Array, Array]:
-    """From differences of gradients. Also its `profile_lines`, and whether it exists."""
+    """Laplace's approximation by finite differences, its `profile_lines`, and whether it exists."""
     xp, mode = namespace(near.position), near.position[0]
     steps, identity = xp.diag(near.position[1:]) - mode, xp.eye(len(mode))
     curvature = (near.gradient[0] - near.gradient[1:]) / steps[:, None]

@@ -98,7 +98,7 @@ def _flatten(slid: Array, draws: Array, mirrored: Array) -> tuple[Array, Array]:
 
 def _divide(log_weights: Array, log_null: Array, clamped: dict, log_full: Array) -> Array:
     xp, (at_draws, at_mirrored) = namespace(log_full), log_full.reshape(2, -1)
-    # Weight that falls beyond a wall of zero density would be lost without a trace.
+    # Weight that falls where the posterior is zero would be lost unnoticed.
     is_sound = functools.reduce(lambda a, b: a & ~b, clamped.values(), xp.isfinite(at_mirrored))
     return log_weights + xp.where(is_sound, log_null - at_draws, xp.nan).reshape(log_weights.shape)
 

@@ -79,7 +79,7 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int, is_reference
             chains, draws = advance(job, block, chains)
             pilot.append((draws.position, draws.gradient))
         watch_for_funnel(block, pilot)
-        base = block.map(_fit_reference if is_reference else _stand_in_for_prior, pilot)
+        base = block.map(_fit_reference if is_reference else _fit_wide_normal, pilot)
     else:
         # However much the data say, the prior of a centred site is a funnel.
         non_centre(density)
@@ -141,10 +141,8 @@ def _tune(
 ) -> core.Ladder:
     """Adapt scales, step sizes and rungs in rounds, until the ladder stops moving."""
     settings, moving, room = settings_of(job), block, _room_for(job, num_rungs)
-    longest, sizes = (
-        policy.max_path_length(is_reference, block.cells.density.dim),
-        np.full(block.cells.size, num_rungs),
-    )
+    longest = policy.max_path_length(is_reference, block.cells.density.dim)
+    sizes = np.full(block.cells.size, num_rungs)
     least = policy.MIN_REFERENCE_ROUNDS if is_reference else policy.MIN_PRIOR_ROUNDS
     for number in range(policy.MAX_LADDER_ROUNDS):
         count, tuning = min(16 << number // 2, SEGMENT), {"max_length": min(8 * 2**number, longest)}
@@ -171,7 +169,7 @@ def _fit_reference(pilot: Sequence[Samples]) -> core.Proposal:
     return core.fit_proposal(*join_samples(pilot))
 
 
-def _stand_in_for_prior(pilot: Sequence[Samples]) -> core.Proposal:
+def _fit_wide_normal(pilot: Sequence[Samples]) -> core.Proposal:
     """A wide normal distribution over all the chains."""
     draws, dim = join_samples(pilot)[0], pilot[0][0].shape[-1]
     normal = standard_gaussian(dim, proposal_rank(dim))
@@ -233,7 +231,7 @@ def _rescale(ladders: core.Ladder, seen: core.Sweeps, count: Array) -> tuple:
     )
     fitted = (moves / 2 / xp.maximum(gradients, 0.1 / moves)) ** 0.25
     scale = xp.clip(xp.where(xp.isfinite(fitted), fitted, old), old / 100, old * 100)
-    # At a cliff a few huge gradients shrink the scale, which then shrinks the moves, and so on.
+    # Where the density falls steeply, a few huge gradients shrink the scale, and so the moves.
     # No rung is truly much narrower than both ends of the path.
     scale = xp.maximum(scale, xp.minimum(scale[0], scale[-1]) / 2)
     change = xp.log(scale / old)
@@ -274,7 +272,7 @@ def _open(ladders: core.Ladder, *, density: Density) -> tuple[core.Ladder, Total
     """The ladders with their chains' step sizes pooled, and empty sums."""
     xp, (num_chains, room) = namespace(ladders.step_size), ladders.step_size.shape
     pooled = xp.quantile(ladders.step_size, policy.STEP_SIZE_QUANTILE, axis=0)[_in_use(ladders)]
-    # No step is small enough for a cliff, and swaps carry states past it anyway.
+    # No step is small enough for a sheer drop in the density, and swaps carry states past it.
     pooled = xp.maximum(pooled, xp.minimum(pooled[0], pooled[-1]) / 16)
     ladders = ladders._replace(
         step_size=xp.broadcast_to(pooled, (num_chains, room)),

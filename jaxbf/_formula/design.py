@@ -116,7 +116,7 @@ class Designer:
         return values
 
     def _own(self, values: np.ndarray) -> np.ndarray:
-        """These rows' share of a `_predictor`."""
+        """The values of a `_predictor` in this designer's complete rows."""
         return values[-len(self.table.kept) :][self.table.kept]
 
     def _finite(self, expression: Expression, values: np.ndarray) -> np.ndarray:

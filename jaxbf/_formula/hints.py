@@ -1,4 +1,4 @@
-"""What a name that the model lacks may mean: a part of brms that jaxbf lacks, or parameters."""
+"""Hints for an unknown name: a feature of brms that jaxbf lacks, or the parameters it may mean."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -20,7 +20,7 @@ from jaxbf._formula.likelihood.collapsed import (
     with_response,
 )
 from jaxbf._formula.likelihood.families import Family, Merging, to_logit
-from jaxbf._formula.likelihood.layout import Computed, Layout, lay_out
+from jaxbf._formula.likelihood.layout import Layout, Likelihood, lay_out
 from jaxbf._formula.likelihood.orthogonal import Orthogonal
 from jaxbf._formula.likelihood.quadrature import Levels, distinct_levels, integrate
 from jaxbf._formula.likelihood.recording import Recorded, Recording
@@ -29,9 +29,9 @@ from jaxbf._formula.priors import Prior
 from jaxbf._formula.terms import Grouping
 from jaxbf._model.distributions import Correlation, key_from
 
-# With more parameters, chains would have to run on the dearer density of quadrature.
+# With more parameters, MCMC would have to run on the costly density that quadrature gives.
 _MAX_WEIGHED = 24
-# Drawing the effects takes so much fewer evaluations than chains that each may cost this much more.
+# Sampling the effects directly takes far fewer evaluations than MCMC, so each may cost more.
 _ROWS_PER_PRODUCT = 2
 
 
@@ -198,7 +198,7 @@ class MixedModel:
         own_fn, both = self.merging.statistics, [y, self._trials]
         return [*map(layout.add_up, own_fn(*both, len(self.categories)) if own_fn else both)]
 
-    def _laid_out(self, layout: Layout, y: Any, b: Any, roots: list, extras: list) -> Computed:
+    def _laid_out(self, layout: Layout, y: Any, b: Any, roots: list, extras: list) -> Likelihood:
         merging, levels = self.merging, self.levels
         pairs = [] if levels else zip(self.groupings, roots, strict=True)
         eta = (levels.layout if levels else layout).predictor(
@@ -208,7 +208,7 @@ class MixedModel:
             # An empty place gets the first row's data, whose density is finite if the model's is.
             fn = self._distribution(eta, extras, y is self.y, layout.rows)
             terms = jnp.where(layout.counts > 0, fn.log_prob(y[layout.rows]), 0)
-            return Computed(self._by_row(extras), len(y), jnp.sum(terms))
+            return Likelihood(self._by_row(extras), len(y), jnp.sum(terms))
         sums = [x[:, levels.numbers] if levels else x for x in self._sums(layout, y)]
 
         def place_fn(eta: Any) -> Any:
@@ -216,10 +216,10 @@ class MixedModel:
 
         by_row, rest = self._by_row(extras), merging.of_rows(y, self._trials, *extras)
         if levels is None:
-            return Computed(by_row, len(y), rest + jnp.sum(place_fn(eta)))
+            return Likelihood(by_row, len(y), rest + jnp.sum(place_fn(eta)))
         loadings = jnp.tensordot(roots[0].T, levels.layout.columns[0], 1)
         total, is_inexact = integrate(place_fn, eta, loadings, levels)
-        return Computed(by_row, len(y), rest + total, is_inexact)
+        return Likelihood(by_row, len(y), rest + total, is_inexact)
 
     def _by_row(self, extras: Sequence[Any]) -> Any:
         """A distribution with the rows' support and trials."""

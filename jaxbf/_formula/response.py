@@ -61,7 +61,8 @@ def read_response(designer: Designer, syntax: Syntax, family: str) -> Response:
         if not 2 <= y.max() <= MAX_CATEGORIES:
             raise ModelError(
                 f"The response {syntax.response!r} has {y.max():g} categories, and the cumulative "
-                f"family takes from 2 to {MAX_CATEGORIES}. Merge some categories, or choose another family."
+                f"family takes from 2 to {MAX_CATEGORIES}. Merge some categories, or choose "
+                "another family."
             )
         categories = categories or tuple(str(at + 1) for at in range(int(y.max())))
     _, low, high, _ = recording = found.recording

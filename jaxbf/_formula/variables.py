@@ -24,7 +24,7 @@ def _scale(values: Any, count: int | None) -> Any:
 
 
 def formula_functions(count: int | None = None) -> Functions:
-    """Those of formulas. Means and spreads are those of the first ``count`` values."""
+    """The functions that formulas may call. They centre and scale by the first ``count`` values."""
     names = "log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos"
     found = Functions({name: getattr(np, name) for name in names}, I=lambda x: x)
     found.update(scale=lambda x: _scale(x, count), center=lambda x: _center(x, count))

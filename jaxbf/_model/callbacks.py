@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxbf._model.interpreter import bind, interpret, map_bodies
+from jaxbf._model.interpreter import bind, interpret, map_bodies, retrace
 
 _CONTROL_FLOW = ("jit", "scan", "while", "cond")
 
@@ -32,7 +32,7 @@ def has_callback(equations: Sequence[Any]) -> bool:
 
 def wrap_callbacks(closed: Any) -> Any:
     """The same closed jaxpr, with its callbacks rewritten."""
-    return jax.make_jaxpr(lambda *args: interpret(closed, args, _apply))(*closed.in_avals)
+    return retrace(closed, _apply)
 
 
 def _is_long(dtype: Any) -> bool:
@@ -41,7 +41,7 @@ def _is_long(dtype: Any) -> bool:
 
 @dataclass(frozen=True)
 class _InWords:
-    """A callback of flat arguments and results, of which the long ones are words."""
+    """A callback of flat arguments and results, of which the 64-bit ones cross as 32-bit pairs."""
 
     callback: Callable[..., Sequence[Any]]
     input_types: tuple[Any, ...]

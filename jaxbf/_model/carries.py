@@ -43,7 +43,10 @@ def narrow_kind(error: Exception) -> str | None:
 
 @contextlib.contextmanager
 def wide_loops() -> Iterator[None]:
-    """Have JAX's own loops, which no handler sees, do the same. For a trace that failed without."""
+    """Give JAX's own loops 64-bit states too, for a trace that failed without them.
+
+    NumPyro's handlers do not see these loops, so ``jax.lax`` is patched meanwhile.
+    """
     scan, while_loop, fori_loop = jax.lax.scan, jax.lax.while_loop, jax.lax.fori_loop
     replacements = {
         "scan": lambda f, init, *args, **options: scan(

@@ -226,13 +226,13 @@ def trace_density(
         The position among them of each switch's flag.
     """
 
-    def survey(found: dict[str, sites.Site], run: handling.Run) -> tuple:
+    def describe(found: dict[str, sites.Site], run: handling.Run) -> tuple:
         samples = [site for site in found.values() if site["type"] == "sample"]
         narrows = any(may_narrow(fn) for site in samples for fn in sites.layers(site["fn"]))
         is_plain = all(map(sites.is_plain, samples))
         return _lay_out(found, run, switchable), find_choices(found), is_plain, narrows
 
-    blocks, choices, is_plain, narrows = find_sites(call, args, survey)
+    blocks, choices, is_plain, narrows = find_sites(call, args, describe)
     switched = [block for block in blocks if block.name in switchable]
     extra = [x for block in switched for x in switch_arguments(block, call(args).fixed)]
     reader = Reader(blocks, choices)

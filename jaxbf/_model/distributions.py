@@ -15,6 +15,8 @@ from numpyro.distributions import constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.transforms import Transform, biject_to
 
+from jaxbf.core._namespace import wrap_key
+
 LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
 OUTSIDE = -1e60
 """No log density is above this where a condition on the parameters fails."""
@@ -43,8 +45,17 @@ class Flat(dist.Distribution):
         return jnp.zeros(jnp.shape(value))
 
 
-class Counted(dist.Distribution):
-    """A log density that has been worked out already, perhaps from the prior ``base_dist``."""
+class Precomputed(dist.Distribution):
+    """A distribution whose log density at its one observed value is computed when it is made."""
+
+    _log_prob: Any
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return self._log_prob
+
+
+class RegionTerm(Precomputed):
+    """A term of the log prior under a condition, perhaps in place of the prior ``base_dist``."""
 
     support = constraints.real
     pytree_data_fields = ("base_dist",)
@@ -53,9 +64,6 @@ class Counted(dist.Distribution):
         # A model counts as having steps if the leaves of its distributions do.
         self.base_dist, self._log_prob = log_prob if prior is None else prior, log_prob
         super().__init__(event_shape=shape, validate_args=False)
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return self._log_prob
 
 
 class Correlate(Transform):
@@ -160,10 +168,8 @@ class Restricted(dist.Distribution):
             return default if bound is None else base.cdf(bound)
 
         # An open side is not evaluated: at the base's own bound the slope can be infinite.
-        under, upto = (
-            below(self.low if self.low is None else low, 0.0),
-            below(self.high if self.high is None else high, 1.0),
-        )
+        under = below(self.low if self.low is None else low, 0.0)
+        upto = below(self.high if self.high is None else high, 1.0)
         if isinstance(base, LOCATION_SCALE) and low is not None:
             # An upper tail is accurate only as the mirror image of a lower one.
             mirrored = (
@@ -235,7 +241,7 @@ class Correlation(dist.Distribution):
 def key_from(values: Any) -> Any:
     """A random key from the bits of some parameter values, for drawing what was summed out."""
     bits = jax.lax.bitcast_convert_type(jnp.sum(values), jnp.uint32)
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return wrap_key(bits)
 
 
 @contextmanager

@@ -14,8 +14,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jaxbf._model.distributions import Restricted
-from jaxbf._model.interpreter import bind, interpret, map_bodies
-from jaxbf._model.sites import Site, children, is_plain, layers, per_entry, prior_of
+from jaxbf._model.interpreter import bind, interpret, map_bodies, retrace
+from jaxbf._model.sites import Site, bounds_of, children, is_plain, layers, per_entry, prior_of
 
 ROUNDING, SOLVER_ERROR = 1e-9, 1e-4
 """How far rounding, or an ODE solver, may miss a bound: as a share of an array's largest entry."""
@@ -39,14 +39,10 @@ def _is_indefinite(matrix: Any) -> Any:
     return eigenvalues[..., 0] < -ROUNDING * jnp.abs(eigenvalues[..., -1])
 
 
-def _bounds(constraint: Any) -> tuple[Any, Any]:
-    return getattr(constraint, "lower_bound", None), getattr(constraint, "upper_bound", None)
-
-
 def is_outside(constraint: Any, value: Any, slack: float) -> Any:
     """Whether each event of a value breaks a constraint by more than the slack."""
     inner, value = per_entry(constraint), jnp.asarray(value, float)
-    low, high = _bounds(inner)
+    low, high = bounds_of(inner)
     outside: Any = np.False_
     if inner is constraints.simplex:
         outside = jnp.any(value < -slack, axis=-1) | (
@@ -132,12 +128,12 @@ def _contains(domain: Any, support: Any) -> bool:
     domain, support = per_entry(domain), per_entry(support)
     if domain is constraints.real or domain is support:
         return True
-    if domain.event_dim or support.event_dim or all(x is None for x in _bounds(domain)):
+    if domain.event_dim or support.event_dim or all(x is None for x in bounds_of(domain)):
         return False
     return all(
         outer is None
         or (all(isinstance(x, int | float) for x in (outer, inner)) and sign * (inner - outer) >= 0)
-        for outer, inner, sign in zip(_bounds(domain), _bounds(support), (1, -1), strict=True)
+        for outer, inner, sign in zip(bounds_of(domain), bounds_of(support), (1, -1), strict=True)
     )
 
 
@@ -191,16 +187,13 @@ def extended(fn: Callable[..., Any], slack: float) -> Callable[..., Any]:
         if name in ("jit", "custom_jvp_call", "custom_vjp_call"):
             return interpret(params.get("jaxpr") or params["call_jaxpr"], operands, apply)
         if name in ("scan", "while", "cond"):
-            params = map_bodies(params, extend_body)
+            params = map_bodies(params, lambda body: retrace(body, apply))
         elif name in _PARTIAL and jnp.issubdtype(jnp.result_type(operands[0]), jnp.floating):
             first, *rest = operands
             moved = _into_domain(name, first, slack)
             # A whole power of a negative number is defined.
             operands = [jnp.where(rest[0] % 1 == 0, first, moved) if rest else moved, *rest]
         return bind(equation, operands, params)
-
-    def extend_body(closed: Any) -> Any:
-        return jax.make_jaxpr(lambda *args: interpret(closed, args, apply))(*closed.in_avals)
 
     def extended_fn(*args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)

@@ -105,7 +105,7 @@ class Expression(NamedTuple):
 def parse_expression(
     text: str, symbols: Mapping[str, str] = MappingProxyType({"=": "="}), name: str = NAME
 ) -> Expression:
-    """Parse arithmetic and calls in R's spelling, and further symbols that Python spells so."""
+    """Parse arithmetic and calls in R's spelling. ``symbols`` maps further ones to Python's."""
     names: list[str] = []
     symbols = {"^": "**", **{sign: sign for sign in "+-*/(),"}, **symbols}
 

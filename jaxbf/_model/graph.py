@@ -67,7 +67,7 @@ class Graph:
 
         Returns ``early_fn(*inputs) -> shared`` and ``late_fn(*shared, *late_inputs) -> results``.
         """
-        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        outputs = self._leaves(names)
         late_inputs = [self.inputs[position] for position in late]
         early, after, touched = self._partition(outputs, late_inputs)
         used = _variables([*(atom for equation in after for atom in equation.invars), *outputs])
@@ -77,47 +77,42 @@ class Graph:
 
     def inputs_reaching(self, names: Iterable[str], switches: Mapping[int, bool]) -> set[int]:
         """Positions of the inputs that the named results depend on, given boolean inputs."""
-        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        outputs = self._leaves(names)
         flags = {self.inputs[at]: on for at, on in switches.items()}
         _, live = self._ancestry(outputs, flags, exact=True)
         return {position for position, variable in enumerate(self.inputs) if variable in live}
 
     def primitives(self, names: Iterable[str], after: Iterable[int]) -> set[str]:
         """The names of the operations between the given inputs and some results."""
-        outputs = jax.tree.leaves([self._outputs[name] for name in names])
-        equations = self._partition(outputs, [self.inputs[at] for at in after])[1]
-        return {equation.primitive.name for equation in _nested(equations)}
+        return {equation.primitive.name for equation in _nested(self._between(names, after))}
 
     def has_callback(self, names: Iterable[str], after: Iterable[int]) -> bool:
         """Whether a callback without a derivative lies between some inputs and some results."""
-        outputs = jax.tree.leaves([self._outputs[name] for name in names])
-        return has_callback(self._partition(outputs, [self.inputs[at] for at in after])[1])
+        return has_callback(self._between(names, after))
 
     def has_steps(self, names: Iterable[str], after: Iterable[int]) -> bool:
         """Whether a comparison or a rounding lies between the given inputs and some results."""
-        outputs = jax.tree.leaves([self._outputs[name] for name in names if name in self._outputs])
+        outputs = self._leaves(name for name in names if name in self._outputs)
         equations = self._ancestry(outputs, {}, exact=True)[0]
         return _has_steps(equations, {self.inputs[at] for at in after})
 
     def marks(self, names: Iterable[str]) -> set[str]:
         """The names that ``checkpoint_name`` gave to the values which some results depend on."""
-        outputs = jax.tree.leaves([self._outputs[name] for name in names])
+        outputs = self._leaves(names)
         equations = _nested(self._ancestry(outputs, {}, exact=True)[0])
         return {each.params["name"] for each in equations if each.primitive.name == "name"}
 
     def work(self, names: Iterable[str], after: Iterable[int]) -> tuple[int, int]:
         """The total and the largest size of the values that depend on the given inputs."""
         if (key := (tuple(names), tuple(after))) not in self._work:
-            outputs = jax.tree.leaves([self._outputs[name] for name in key[0]])
-            _, equations, _ = self._partition(outputs, [self.inputs[at] for at in key[1]])
+            equations = self._between(*key)
             sizes = [1, *(size for equation in equations for size in _sizes(equation))]
             self._work[key] = sum(sizes), max(sizes)
         return self._work[key]
 
     def lapack_ndim(self, names: Iterable[str], after: Iterable[int]) -> int:
         """The most axes of any matrix that is factorised after the given inputs, or 0."""
-        outputs = jax.tree.leaves([self._outputs[name] for name in names if name in self._outputs])
-        return lapack_ndim(self._partition(outputs, [self.inputs[at] for at in after])[1])
+        return lapack_ndim(self._between((name for name in names if name in self._outputs), after))
 
     def add_index_checks(self) -> list[tuple[int, ...]]:
         """Add the result ``"indices"``: the indices of every plain ``array[index]``.
@@ -134,6 +129,13 @@ class Graph:
                 limits.append(tuple(shape[axis] - sizes[axis] for axis in axes))
         self._outputs["indices"] = indices
         return limits
+
+    def _leaves(self, names: Iterable[str]) -> list[Any]:
+        return jax.tree.leaves([self._outputs[name] for name in names])
+
+    def _between(self, names: Iterable[str], after: Iterable[int]) -> list[Any]:
+        """The equations that lead from the inputs at some positions to the named results."""
+        return self._partition(self._leaves(names), [self.inputs[at] for at in after])[1]
 
     def _callable(self, inputs: list, outputs: list, equations: list) -> Callable[..., Any]:
         effects = frozenset(effect for equation in equations for effect in equation.effects)

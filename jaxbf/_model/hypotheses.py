@@ -108,7 +108,7 @@ def require_separable(
     after: Mapping[str, frozenset[str]],
     derived: Collection[str],
 ) -> None:
-    """Refuse to fix a deterministic site, unless it stands in for the sites it is made from.
+    """Refuse to fix a deterministic site, unless that leaves the sites it is made from unused.
 
     ``before`` and ``after`` are the sites' parents with it free and with it fixed, and ``derived``
     names all deterministic sites.

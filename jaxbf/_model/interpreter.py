@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 
@@ -29,6 +30,11 @@ def interpret(
         results = apply_fn(equation, [read(atom) for atom in equation.invars])
         values |= dict(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def retrace(closed: Any, apply_fn: Callable[[Any, list[Any]], list[Any]]) -> Any:
+    """A new closed jaxpr with the same inputs, whose equations `interpret` has replaced."""
+    return jax.make_jaxpr(lambda *args: interpret(closed, args, apply_fn))(*closed.in_avals)
 
 
 def bind(equation: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:

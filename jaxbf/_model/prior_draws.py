@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -15,6 +14,7 @@ from jaxbf._model.density import Call, Density, trace_reader
 from jaxbf._model.discrete import values_of
 from jaxbf._model.simulation import draw_site, key_of_site
 from jaxbf._model.validity import family_of, spoken
+from jaxbf.core._namespace import wrap_key
 
 _POSITIVE = "HalfNormal or LogNormal"
 
@@ -64,7 +64,7 @@ def trace_faults(
     faults: list[Fault] = []
 
     def read(words: Any, *values: Any) -> dict[str, Any]:
-        key = jax.random.wrap_key_data(words.astype(jnp.uint32), impl="threefry2x32")
+        key = wrap_key(words.astype(jnp.uint32))
         run, drawn, weighted = call(values), set[str](), set[str]()
 
         def latent_fn(site: sites.Site) -> Any:
@@ -81,7 +81,7 @@ def trace_faults(
                 if is_discrete:
                     raise
                 weighted.add(name)
-                return sites.transform_of(site)(_stand_in(site).sample(key_of_site(key, site)))
+                return sites.transform_of(site)(_wide_proposal(site).sample(key_of_site(key, site)))
 
         trace = handling.run_model(run, latent_fn)
         counted = {
@@ -109,7 +109,7 @@ def trace_faults(
     return *trace_reader(domains.extended(read, slack) if extend else read, 2, args), faults
 
 
-def _stand_in(site: sites.Site) -> Any:
+def _wide_proposal(site: sites.Site) -> Any:
     """A wide distribution of the coordinates of a site whose prior has no sampler."""
     shape = sites.transform_of(site).inverse_shape(sites.shape_of(site))
     centre, spread = sites.typical_range(site, shape)
@@ -118,7 +118,10 @@ def _stand_in(site: sites.Site) -> Any:
 
 def _log_weight(site: sites.Site) -> Any:
     coordinates = sites.transform_of(site).inv(site["value"])
-    return sites.log_prior_of(site, coordinates, None) - _stand_in(site).log_prob(coordinates).sum()
+    return (
+        sites.log_prior_of(site, coordinates, None)
+        - _wide_proposal(site).log_prob(coordinates).sum()
+    )
 
 
 def _faults_of(site: sites.Site, key: Any, slack: float) -> Iterator[tuple[Fault, Any]]:

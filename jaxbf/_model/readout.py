@@ -1,4 +1,4 @@
-"""Everything that one run of a model says at a position: densities, checks, data and values."""
+"""The results of one run of a model at a position: densities, checks, data and values."""
 
 import math
 from collections.abc import Mapping, Sequence

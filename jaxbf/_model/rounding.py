@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jaxbf._model.sites import Site, innermost, is_flat, per_entry
+from jaxbf._model.sites import Site, bounds_of, innermost, is_flat, per_entry
 
 # A coordinate this far out is within a few digits of rounding on to a bound, or of underflow.
 _ROUNDING, _UNDERFLOW, _RUNAWAY = 30.0, 300.0, 1e12
 
 
 def safe_range(site: Site) -> tuple[float, float]:
-    """The unconstrained coordinates at which a latent site's value still holds its information."""
+    """The unconstrained coordinates between which a latent site's value is not lost to rounding."""
     support = per_entry(site["fn"].support)
-    low, high = (getattr(support, name, None) for name in ("lower_bound", "upper_bound"))
+    low, high = bounds_of(support)
     if support is constraints.simplex:
         low, high = 0, 1
     elif support in (constraints.corr_cholesky, constraints.corr_matrix):

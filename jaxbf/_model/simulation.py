@@ -15,8 +15,8 @@ from numpyro import handlers
 from jaxbf._errors import ModelError
 from jaxbf._model import handling, sites
 from jaxbf._model.density import Call, Density, find_sites, trace_reader
+from jaxbf.core._namespace import wrap_key
 
-_COUNTED = dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial
 _CENSORED = (
     dist.LeftCensoredDistribution,
     dist.RightCensoredDistribution,
@@ -77,7 +77,7 @@ def trace_simulator(
 
     def read(position: Any, *values: Any) -> dict[str, Any]:
         words, *pieces = jnp.split(position, np.cumsum([2, *sizes])[:-1])
-        key = jax.random.wrap_key_data(words.astype(jnp.uint32), impl="threefry2x32")
+        key = wrap_key(words.astype(jnp.uint32))
         known = {n: x.reshape(shape) for (n, shape), x in zip(given.items(), pieces, strict=True)}
 
         def latent_fn(site: sites.Site) -> Any:
@@ -145,7 +145,7 @@ def key_of_site(key: Any, site: sites.Site) -> Any:
 def draw_site(key: Any, site: sites.Site, fn: Any, shape: tuple[int, ...]) -> Any:
     """A value of this shape from a site's distribution ``fn``."""
     key = key_of_site(key, site)
-    if isinstance(core := copy.copy(sites.innermost(fn)), _COUNTED):
+    if isinstance(core := copy.copy(sites.innermost(fn)), sites.WITH_TRIALS):
         # Their samplers need whole numbers, and their densities do not.
         core.total_count = jnp.asarray(core.total_count).astype(int)
         fn = sites.rewrap(fn, core)

@@ -18,6 +18,7 @@ from jaxbf._model.distributions import LOCATION_SCALE, Accumulate, Correlate, Re
 Site: TypeAlias = dict[str, Any]
 
 
+WITH_TRIALS = dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial
 _EXACT_SUPPORT = (
     *LOCATION_SCALE,
     dist.HalfNormal,
@@ -179,6 +180,11 @@ def per_entry(constraint: Any) -> Any:
     return constraint
 
 
+def bounds_of(constraint: Any) -> tuple[Any, Any]:
+    """A constraint's lower and upper bound, each ``None`` if it has none."""
+    return getattr(constraint, "lower_bound", None), getattr(constraint, "upper_bound", None)
+
+
 def lowest_value(site: Site) -> Any:
     """The first value of a discrete site."""
     lowest = getattr(per_entry(site["fn"].support), "lower_bound", 0)
@@ -244,7 +250,7 @@ def log_likelihood_of(site: Site) -> Any:
     # The support check sees the value before this cast, so 1.5 is not passed off as 1.
     value = jnp.asarray(site["value"]).astype(int if site["fn"].support.is_discrete else float)
     log_prob, fn = site["fn"].log_prob(value), innermost(site["fn"])
-    bounds = [getattr(fn.support, name, None) for name in ("lower_bound", "upper_bound")]
+    bounds = bounds_of(fn.support)
     if not fn._validate_args and any(isinstance(bound, jax.core.Tracer) for bound in bounds):
         # Without validation, NumPyro scores data beyond a bound that a parameter moves.
         log_prob += jnp.where(jnp.all(fn.support(value) | ~observed_mask(site)), 0, -jnp.inf)
@@ -271,7 +277,7 @@ def data_of(site: Site) -> tuple[Any, Any, Any]:
     fn = innermost(site["fn"])
     # A formula's likelihood is of all rows at once, and says what each row's would be.
     fn = getattr(fn, "by_row", fn)
-    if not isinstance(fn, dist.BinomialProbs | dist.BinomialLogits | dist.BetaBinomial):
+    if not isinstance(fn, WITH_TRIALS):
         return values, weights, jnp.full(mask.shape, jnp.nan)
     return values, weights, jnp.where(mask, fn.total_count, jnp.nan)
 

@@ -33,7 +33,7 @@ def trace_with(
 class Relatives:
     """Models that may differ only in which sites they fix.
 
-    With ``always`` they share a density even where carrying the idle sites along is dear.
+    With ``always`` they share a density even where the null's unused parameters are costly.
     """
 
     def __init__(self, models: Sequence[Model], always: bool) -> None:

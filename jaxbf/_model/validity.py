@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from jaxbf._errors import ModelError, suggest
-from jaxbf._model.distributions import Counted, Restricted
+from jaxbf._model.distributions import RegionTerm, Restricted
 from jaxbf._model.domains import arguments_of
 from jaxbf._model.handling import RANDOM_KEY, WEIGHTS, Run
 from jaxbf._model.hypotheses import require_sites
@@ -188,7 +188,7 @@ def _data_objection(site: Site) -> str | None:
 
 def value_checks(site: Site) -> Iterator[tuple[Check, Any, Any]]:
     """Each check of a sample site, with the values checked and whether each passes."""
-    if site["is_observed"] and not is_factor(site) and not isinstance(site["fn"], Counted):
+    if site["is_observed"] and not is_factor(site) and not isinstance(site["fn"], RegionTerm):
         yield from _data_checks(site)
     for message, valid in zip(_REGION_FAULTS, site["infer"].get("region", ()), strict=False):
         yield Check(site["name"], message, ()), 0.0, valid

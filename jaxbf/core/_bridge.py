@@ -54,9 +54,11 @@ class Proposal(NamedTuple):
 
 def fit_proposal(draws: Array, gradients: Array) -> Proposal:
     """Fit a proposal to (n, dim) draws and the log density's gradients at them."""
-    bend = fit_map(draws, gradients)
-    straight = bend.straighten(draws)
-    return Proposal(bend, fit_gaussian(straight, bend.straighten_gradients(straight, gradients)))
+    transport = fit_map(draws, gradients)
+    straight = transport.straighten(draws)
+    return Proposal(
+        transport, fit_gaussian(straight, transport.straighten_gradients(straight, gradients))
+    )
 
 
 def bridge_log_ratios(
@@ -87,7 +89,7 @@ def bridge_log_ratios(
     (n, 1 + num_proposals)
         Column 0 belongs to the posterior draws.
     """
-    bend, normal = proposal
+    transport, normal = proposal
     dim, rank = normal.basis.shape
     # At full rank, one product with the covariance's root does the work of two with the basis.
     root = normal.colour(jnp.eye(dim, dtype=draws.dtype)) if rank == dim else None
@@ -98,7 +100,7 @@ def bridge_log_ratios(
         noise = jnp.concatenate([whitened[None], fresh])
         offsets = normal.colour(noise) if root is None else noise @ root
         straight = normal.mean + (jnp.concatenate([offsets, -offsets]) if warp else offsets)
-        points, log_jacobian = bend.restore(straight)
+        points, log_jacobian = transport.restore(straight)
         log_density = jax.vmap(log_density_fn)(points) + log_jacobian
         if warp:
             log_density = jnp.logaddexp(*log_density.reshape(2, -1)) - math.log(2)

@@ -58,9 +58,11 @@ def skew_marginals(normal: Proposal, log_densities: Array) -> Proposal:
 def fit_copula(draws: Array, ess: float) -> Proposal:
     """Sinh-arcsinh marginals under a normal copula, for (n, dim) draws that are worth ``ess``."""
     xp = namespace(draws)
-    bend = normal_proposal(xp.mean(draws, axis=0), xp.diag(xp.var(draws, axis=0))).bend
-    bend = bend._replace(marginal=fit_marginals((draws - bend.centre) / bend.spread, ess))
-    straight = bend.straighten(draws)
+    transport = normal_proposal(xp.mean(draws, axis=0), xp.diag(xp.var(draws, axis=0))).bend
+    transport = transport._replace(
+        marginal=fit_marginals((draws - transport.centre) / transport.spread, ess)
+    )
+    straight = transport.straighten(draws)
     mean = xp.mean(straight, axis=0)
     inner = normal_proposal(mean, (straight - mean).T @ (straight - mean) / len(draws))
-    return Proposal(bend, inner.normal._replace(mean=mean, scale=inner.bend.spread))
+    return Proposal(transport, inner.normal._replace(mean=mean, scale=inner.bend.spread))

@@ -32,8 +32,9 @@ def importance_sampling(
 ) -> ImportanceEstimate:
     """Estimate the log integral of a density that has one mode, without a sampler.
 
-    Laplace's approximation at the mode gets skewed marginals, and is patched where a trial run
-    shows the target to stick out. Works under ``jit`` and ``vmap``, in the precision of ``start``.
+    Laplace's approximation at the mode gets skewed marginals, and further mixture components where
+    a trial run shows that the target exceeds it. Works under ``jit`` and ``vmap``, in the precision
+    of ``start``.
 
     Parameters
     ----------

@@ -69,7 +69,7 @@ def fisher_variance(draws: Array, gradients: Array) -> Array:
     xp = namespace(draws, gradients)
     spread = xp.maximum(xp.einsum("nd,nd->d", draws, draws) / len(draws), 1e-30)
     curvature = xp.einsum("nd,nd->d", gradients, gradients) / len(draws)
-    # The product of the two is at least 1 for a smooth density. Between hard walls the
+    # The product of the two is at least 1 for a smooth density. Between hard bounds the
     # gradients can vanish, and the draws alone must decide.
     return xp.sqrt(spread / xp.maximum(curvature, 0.1 / spread))
 
@@ -107,7 +107,7 @@ def fit_gaussian(draws: Array, gradients: Array, rank: int | None = None) -> Gau
         basis = subspace @ axes
     fitted = Gaussian(mean, scale, basis, xp.sqrt(xp.maximum(variances, 1e-12)))
     # The mean gradient would be zero but for noise, and so removes that noise from the mean.
-    # Against a hard wall it is far from zero, which the damping allows for.
+    # Against a hard bound it is far from zero, which the damping allows for.
     pull = fitted.rotate(slope * scale, 1)
     damping = 1 / (1 + (xp.mean(pull**2) * len(draws) / 50) ** 2)
     return fitted._replace(mean=mean + damping * fitted.colour(pull))

@@ -1,8 +1,8 @@
 """Incremental mixture importance sampling (Raftery & Bao 2010), with a control variate.
 
 Everything happens in a proposal's *noise*, the coordinates in which it is standard normal. The
-noise is drawn from a `Cover`: that normal, wider ones for defence, and patches
-over the places where the target was seen to stick out.
+noise is drawn from a `Cover`: a mixture of that normal, wider defensive ones, and *patches*, which
+are components at the places where the target was seen to exceed the proposal.
 """
 
 import math

@@ -35,13 +35,14 @@ def conditional_weights(
     mirrored : (n, dim)
         The draws reflected along their lines, to probe where ``w`` has mass.
     """
-    (bend, normal), count, xp = proposal, len(tested), namespace(draws, tested)
-    straight, others = bend.straighten(draws), 1 - xp.sum(tested, axis=0)
-    null = bend.straighten(draws * others + at @ tested)
+    (transport, normal), count, xp = proposal, len(tested), namespace(draws, tested)
+    straight, others = transport.straighten(draws), 1 - xp.sum(tested, axis=0)
+    null = transport.straighten(draws * others + at @ tested)
     # Scale parameters that move the null about, in straightened coordinates, stay where they are.
-    links = xp.concatenate([bend.squeeze, bend.drift]).reshape(3, len(bend.scales), -1) @ tested.T
+    coefficients = xp.concatenate([transport.squeeze, transport.drift])
+    links = coefficients.reshape(3, len(transport.scales), -1) @ tested.T
     given = xp.concatenate(
-        [tested, bend.scales * others * xp.any(links != 0, axis=(0, 2))[:, None]]
+        [tested, transport.scales * others * xp.any(links != 0, axis=(0, 2))[:, None]]
     )
     loadings = normal.rotate(given * normal.scale, 1)
     joint = xp.linalg.inv(loadings @ loadings.T + xp.diag(1 - xp.sum(given, axis=1)))[:count]
@@ -51,6 +52,6 @@ def conditional_weights(
     constant = (xp.linalg.slogdet(precision)[1] - count * math.log(math.tau)) / 2
     inside = distance < chdtri(count, 1 - _COVERAGE)
     log_weights = xp.where(inside, constant - distance / 2 - math.log(_COVERAGE), -xp.inf)
-    slid, log_jacobian = bend.restore(straight + (null - straight) @ tested.T @ lines, others)
-    mirrored = bend.restore(straight - 2 * (offsets * inside[:, None]) @ lines)[0]
-    return log_weights + log_jacobian - bend.restore(straight)[1], slid, mirrored
+    slid, log_jacobian = transport.restore(straight + (null - straight) @ tested.T @ lines, others)
+    mirrored = transport.restore(straight - 2 * (offsets * inside[:, None]) @ lines)[0]
+    return log_weights + log_jacobian - transport.restore(straight)[1], slid, mirrored

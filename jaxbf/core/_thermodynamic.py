@@ -57,7 +57,7 @@ class Sweeps(NamedTuple):
     num_arrivals
         States that travelled from the base to the target.
     num_divergent
-        On the last rung. The others are expected to meet cliffs, and swaps carry them past.
+        On the last rung. The others may diverge where the density drops, and swaps make up for it.
     bottom : (sweep, dim)
         The states on the first rung, which are draws of the base.
     """
@@ -152,10 +152,8 @@ def sweep_ladder(
         state, info = nuts_transition(
             rung_key, tempered_fn, state, step_size, tuning.max_length, max_tree_depth
         )
-        end, integrand = (
-            start + scale * state.position,
-            integrand_fn(start + scale * state.position),
-        )
+        end = start + scale * state.position
+        integrand = integrand_fn(start + scale * state.position)
         return (
             end,
             jnp.where(jnp.isnan(integrand), -jnp.inf, integrand),

@@ -77,9 +77,9 @@ class Copula(NamedTuple):
         two proposals, for each coordinate.
         """
         scores, dim = noise @ self.root.T, noise.shape[1]
-        bends = (self._log_slopes(scores + 1e-4) - self._log_slopes(scores)) / 1e-4
+        jacobian_gradients = (self._log_slopes(scores + 1e-4) - self._log_slopes(scores)) / 1e-4
         # What the target's gradient has beyond the proposal's, which is 0 at a perfect fit.
-        excess = (gradients * self._transform(scores)[1] + bends) @ self.root + noise
+        excess = (gradients * self._transform(scores)[1] + jacobian_gradients) @ self.root + noise
         # Without weights the fit would shun the target's tails, and with full ones be noisy.
         is_finite = np.isfinite(log_weights + excess.sum(axis=1))
         log_weights = np.where(is_finite, log_weights, -np.inf)

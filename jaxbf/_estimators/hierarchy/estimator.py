@@ -14,9 +14,14 @@ from jaxbf._estimators import policy
 from jaxbf._estimators.chains import Chains, place_chains
 from jaxbf._estimators.contract import LINEARISED, Estimator, Step
 from jaxbf._estimators.hierarchy.fitting import fit_proposals
+from jaxbf._estimators.hierarchy.marginal_modes import (
+    MarginalMode,
+    choose_starts,
+    find_modes,
+    starts_at,
+)
 from jaxbf._estimators.hierarchy.proposal import Proposal
 from jaxbf._estimators.hierarchy.structure import Structure, find_structure
-from jaxbf._estimators.hierarchy.tops import Top, choose_starts, find_tops, starts_at
 from jaxbf._estimators.job import Job
 from jaxbf._estimators.monitor import Monitor, clamping, empty_monitor
 from jaxbf._model import Cells
@@ -42,7 +47,7 @@ class _Sampler:
     def draw(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """(draw, n, dim) positions, an equal share from each proposal, and their log densities.
 
-        Each proposal answers for the points that are nearer its mode than any other.
+        Each proposal integrates only over the points that are nearer its mode than any other.
         """
         count, parts = len(self.proposals), []
         for at, proposal in enumerate(self.proposals):
@@ -107,22 +112,22 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
 @np.errstate(all="ignore")
 def _fit(job: Job, cell: Cells, chains: Any, seed: int) -> tuple[Chains, _Sampler]:
     """One cell's chains, which are moved to any modes that the search missed, and its sampler."""
-    structure, climbs, rng = (
-        structure_of(job, cell),
-        chains.climbs,
-        np.random.default_rng([seed, 6]),
-    )
+    structure = structure_of(job, cell)
+    climbs = chains.climbs
+    rng = np.random.default_rng([seed, 6])
     assert structure is not None
-    targets, tops, is_sure = choose_starts(job, cell, structure, climbs), list[Top](), True
+    targets = choose_starts(job, cell, structure, climbs)
+    modes = list[MarginalMode]()
+    is_sure = True
     if len(targets) > 1:
-        tops, is_sure = find_tops(targets, climbs.centre, rng)
-    if tops:
-        points = starts_at(tops, job.num_chains, rng)
+        modes, is_sure = find_modes(targets, climbs.centre, rng)
+    if modes:
+        points = starts_at(modes, job.num_chains, rng)
         placed = place_chains(points, target_accept_prob=job.sampler.target_accept_prob)
         chains = placed._replace(climbs=climbs)
         job.searched.add(cell.density)
     drafts = job.drafts.setdefault(cell.density, []) if job.shares_noise else []
-    proposals = fit_proposals(targets[0], tops, climbs.centre, seed, drafts) if is_sure else []
+    proposals = fit_proposals(targets[0], modes, climbs.centre, seed, drafts) if is_sure else []
     return chains, _Sampler(proposals, seed)
 
 

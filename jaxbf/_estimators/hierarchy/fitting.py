@@ -6,6 +6,12 @@ import numpy as np
 
 from jaxbf._estimators import policy
 from jaxbf._estimators.hierarchy.copula import Copula, balanced_noise
+from jaxbf._estimators.hierarchy.marginal_modes import (
+    MarginalMode,
+    find_modes,
+    first_spread,
+    mode_at,
+)
 from jaxbf._estimators.hierarchy.probes import (
     cover_coefficients,
     cover_others,
@@ -13,17 +19,20 @@ from jaxbf._estimators.hierarchy.probes import (
 )
 from jaxbf._estimators.hierarchy.proposal import Conditional, Proposal, Target
 from jaxbf._estimators.hierarchy.quadratic import fit_conditional, refitted
-from jaxbf._estimators.hierarchy.tops import Top, find_tops, first_spread, top_of
 
 
 def fit_proposals(
-    target: Target, tops: list[Top], typical: np.ndarray, seed: int, drafts: list[Proposal]
+    target: Target,
+    modes: list[MarginalMode],
+    typical: np.ndarray,
+    seed: int,
+    drafts: list[Proposal],
 ) -> list[Proposal]:
     """A proposal for each mode, or none if the posterior is too far from any that can be fitted.
 
     Parameters
     ----------
-    tops
+    modes
         The modes, if there was reason to look for several.
     typical : (dim,)
         The prior's centre.
@@ -32,30 +41,34 @@ def fit_proposals(
         cell, its own is added. The last round's noise is the same for all, and so cancels too.
     """
     rng = np.random.default_rng([seed, 1])
-    if drafts and len(tops) < 2:
+    if drafts and len(modes) < 2:
         with contextlib.suppress(np.linalg.LinAlgError):
-            target = tops[0].conditional.target if tops else target
+            target = modes[0].conditional.target if modes else target
             proposal, size = _finish(_adapted(drafts[0], target, seed), seed)
-            if size < policy.SETTLED_STEP and _are_at([proposal], tops, rng):
+            if size < policy.SETTLED_STEP and _are_at([proposal], modes, rng):
                 return _covered([proposal], typical, seed)
     with contextlib.suppress(np.linalg.LinAlgError):
-        found = tops or find_tops([target], typical, rng)[0]
-        own = [_draft(top.conditional, rng) for top in found if len(found) <= policy.MAX_TOPS]
+        found = modes or find_modes([target], typical, rng)[0]
+        own = [
+            _draft(mode.conditional, rng)
+            for mode in found
+            if len(found) <= policy.MAX_MARGINAL_MODES
+        ]
         proposals = [_finish(draft, seed)[0] for draft in own if draft]
-        if all(own) and _are_at(proposals, tops, rng):
+        if all(own) and _are_at(proposals, modes, rng):
             drafts += filter(None, own)
             return _covered(proposals, typical, seed)
     return []
 
 
-def _are_at(proposals: list[Proposal], tops: list[Top], rng: np.random.Generator) -> bool:
-    """Whether each has stayed at its mode."""
-    pairs = zip(proposals, tops, strict=False)
-    return all(top_of(proposal.conditional, rng).is_near(top) for proposal, top in pairs)
+def _are_at(proposals: list[Proposal], modes: list[MarginalMode], rng: np.random.Generator) -> bool:
+    """Whether each proposal is still at the mode that it was fitted from."""
+    pairs = zip(proposals, modes, strict=False)
+    return all(mode_at(proposal.conditional, rng).is_near(mode) for proposal, mode in pairs)
 
 
 def _covered(proposals: list[Proposal], typical: np.ndarray, seed: int) -> list[Proposal]:
-    """With the mixtures that their probes call for; or none, if one's effects are not normal."""
+    """The proposals with defensive mixtures added; or none, if effects are too far from normal."""
     found, rng = list[Proposal](), np.random.default_rng([seed, 5])
     for copula, conditional, *_ in proposals:
         misfit = measure_misfit(conditional, rng)
@@ -85,7 +98,7 @@ def _draft(conditional: Conditional, rng: np.random.Generator) -> Proposal | Non
 
 
 def _adapted(draft: Proposal, target: Target, seed: int) -> Proposal:
-    """Another cell's draft, with this one's quadratic."""
+    """Another cell's proposal, with the quadratic refitted to this cell."""
     old = draft.conditional
     draws, spread = old.typical_draws(np.random.default_rng([seed, 2]), old.reference)
     draws += old.target.origin - target.origin
@@ -94,7 +107,7 @@ def _adapted(draft: Proposal, target: Target, seed: int) -> Proposal:
 
 
 def _finish(draft: Proposal, seed: int) -> tuple[Proposal, float]:
-    """After the last and longest round, and the size of its step."""
+    """The proposal after its last and longest round of fitting, and the size of that step."""
     rng, copula = np.random.default_rng([seed, 3]), draft.copula
     conditional = refitted(draft.conditional, rng, copula.centre, policy.CURVATURE_PAIRS).gauged(
         rng

@@ -44,7 +44,7 @@ def _scan(
     return points, heights
 
 
-def higher_top(conditional: Conditional, rng: np.random.Generator) -> np.ndarray | None:
+def higher_mode(conditional: Conditional, rng: np.random.Generator) -> np.ndarray | None:
     """A second mode with mass at a larger scale, as under a narrow Cauchy prior, if any."""
     points, heights = _scan(
         conditional, rng, policy.SCALE_STEPS[0], conditional.target.structure.is_scale
@@ -84,7 +84,7 @@ def cover_others(
 
 
 def _patches(masses: Any, means: Any, scales: Any, is_missed: Any) -> core.Cover:
-    """Parts for those masses that matter, in units in which a standard normal's top is 1."""
+    """Parts for those masses that matter, in units in which a standard normal's peak is 1."""
     shares = masses / math.sqrt(math.tau)
     is_kept = is_missed & (shares > policy.NEGLIGIBLE_SHARE / 10)
     return core.Cover(

@@ -53,10 +53,11 @@ class Target:
 
 
 class Gauge(NamedTuple):
-    """One draw's (effect,) noise, and the coefficients' gradient that it gives at the reference.
+    """One fixed draw's (effect,) noise, and the coefficients' gradient there at the reference.
 
-    Where a link is curved, wider effects call for other coefficients, which no quadratic shows.
-    So this draw is made at each value of the other parameters, for a Newton step on the change.
+    Under a non-linear link, wider group effects call for other coefficients, which a quadratic
+    cannot show. So this draw is repeated at each value of the other parameters, and the change in
+    its gradient gives a Newton step for the coefficients.
     """
 
     noise: np.ndarray
@@ -173,7 +174,7 @@ class Conditional(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """Of all the parameters.
+    """The proposal for all the parameters.
 
     Attributes
     ----------

@@ -21,7 +21,7 @@ _EXACT_GAP = 1e-4
 def refitted(
     old: Conditional, rng: np.random.Generator, centre: np.ndarray, count: int
 ) -> Conditional:
-    """At a new reference, with the curvature of so many mirrored pairs of the old draws there."""
+    """The quadratic refitted at a new reference, from so many mirrored pairs of draws there."""
     draws, spread = old.typical_draws(rng, centre)
     return fit_conditional(old.target, centre, draws, 1 if old.is_exact else 2 * count, spread)
 

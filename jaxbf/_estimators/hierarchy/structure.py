@@ -84,10 +84,8 @@ def find_structure(programs: Programs, cell: Cells) -> Structure | None:
     if not sites or density.dim - sum(site.size for site in sites) > policy.MAX_OTHERS:
         return None
     noise = 0.3 * rng.standard_normal((1, density.dim))
-    base, step = (
-        place_points(programs, cell, noise, np.ones(1))[0][0],
-        0.3 * rng.random(density.dim),
-    )
+    base = place_points(programs, cell, noise, np.ones(1))[0][0]
+    step = 0.3 * rng.random(density.dim)
 
     def heights(*moved: np.ndarray) -> np.ndarray:
         """The log prior and the log joint at the base, and with each set of coordinates moved."""

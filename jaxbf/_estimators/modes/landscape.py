@@ -145,7 +145,7 @@ class Landscape:
         return self.climb(exactly(points, scale), max_steps, policy.SURVEY_TOLERANCE)
 
     def measure(self, points: np.ndarray, heights: np.ndarray) -> Modes:
-        """The modes at (n, dim) points. Widths come from heights, so that steps and walls count."""
+        """The modes at (n, dim) points. Widths come from log densities, so that jumps count."""
         sides = self._widths(points, heights)
         widths, is_blocked = sides.mean(axis=-1), sides.min(axis=-1) < 0.02 * sides.max(axis=-1)
         # A climb that ran into a step has yet to do its best with the other coordinates.

@@ -131,10 +131,8 @@ def _try_out(survey: Survey, mixture: NormalMixture) -> _Trial:
     dim, rng = survey.landscape.dim, survey.rng
     count = policy.population_size(dim, len(mixture.share)) // 2
     points = mixture.draw(rng.standard_normal((count, dim + DEGREES)), rng.random((count, 2)))
-    heights, (log_mixture, parts, log_ratio) = (
-        survey.landscape.heights(points),
-        mixture.evaluate(points),
-    )
+    heights = survey.landscape.heights(points)
+    log_mixture, parts, log_ratio = mixture.evaluate(points)
     log_weights = heights - log_mixture
     found = core.average_weights(log_weights.reshape(-1, 2), log_ratio.reshape(-1, 2))
     log_total = np.logaddexp.reduce(log_weights)

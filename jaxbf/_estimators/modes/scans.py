@@ -79,10 +79,8 @@ class Scanner:
         grid = [_line(parents.position[r], at, x) for (r, at), x in zip(lines, values, strict=True)]
         found = self._landscape.heights(np.stack(grid))
         for (row, at), own, heights in zip(lines, values, found, strict=True):
-            point, width = (
-                parents.position[row],
-                parents.width[row] * (np.arange(others.shape[1]) != at),
-            )
+            point = parents.position[row]
+            width = parents.width[row] * (np.arange(others.shape[1]) != at)
             if len(_turns(heights[:count])) >= policy.MIN_RUGGED_TURNS:
                 self._rugged.add(at)
                 fine, tops, left = self._refine(point, at, shares, heights[:count])

@@ -1,4 +1,4 @@
-"""Climb from many starts, from the prior and towards the data, and place the chains by the ends."""
+"""Optimise from many starts, some under flat priors, and start the chains near the results."""
 
 from typing import Any, NamedTuple
 
@@ -35,7 +35,10 @@ def prepare_search(job: Job, block: Block) -> None:
 def climb(
     job: Job, block: Block, starts: Starts, max_steps: int, tolerance: float = 0.0
 ) -> tuple[core.Summit, core.Summit]:
-    """Climb to the edge of the bulk, and on to the top. One step only evaluates the starts."""
+    """Optimise. Returns the points on first reaching the posterior's bulk, and at the mode.
+
+    With ``max_steps`` of 1 the starts are only evaluated.
+    """
     limits = max_steps, policy.bulk_tolerance(block.cells.density.dim), tolerance
     return block.run(job.programs.climb(block), tuple(starts), *map(block.put, limits))
 
@@ -49,11 +52,9 @@ def exactly(points: Array, scale: Any = 1.0) -> Starts:
 def scatter(
     key: Array, widen: Array, *, dim: int, num_sites: int, counts: tuple[int, int]
 ) -> Starts:
-    """Starts over the prior: so many that first go where the data point, and so many plain."""
-    order, (noise, reach) = (
-        np.arange(sum(counts)),
-        spread_noise(*random_numbers(key, sum(counts), dim), widen),
-    )
+    """Starts from the prior: ``counts[0]`` under flat priors at first, and then the others."""
+    order = np.arange(sum(counts))
+    noise, reach = spread_noise(*random_numbers(key, sum(counts), dim), widen)
     site = np.where(order < counts[0], (num_sites + order) % (num_sites + 1), -1)
     return Starts(noise, reach, np.ones((len(order), dim)), site)
 
@@ -95,7 +96,7 @@ def within_reach(heights: Array, dim: int) -> Array:
 def _choose_starts(
     edges: core.Summit, modes: core.Summit, *, count: int, target_accept_prob: float
 ) -> tuple[Chains, Array]:
-    """The highest mode, and then each as far as can be from those before, favouring the high."""
+    """Chains at the highest mode, and then at high points far from those already chosen."""
     xp, (centre, wide) = namespace(edges.position), modes.position[-2:]
     edges, modes = (core.Summit(*(x[:-2] for x in own)) for own in (edges, modes))
     is_good = within_reach(edges.log_density, len(centre))

@@ -164,10 +164,10 @@ class Survey:
     def _leaders(
         self, points: np.ndarray, heights: np.ndarray, hits: np.ndarray, are_real: bool = False
     ) -> tuple:
-        """Those of the points that a valley parts from the nearest higher one, and their hits.
+        """The points that a valley separates from the nearest higher one, and their hit counts.
 
-        This is hill-valley clustering. A known mode that joins a point was a stalled climb, and
-        is dropped if the points ``are_real``, and not noise.
+        This is hill-valley clustering. A known mode that joins a point was a stalled optimisation,
+        and is dropped if the points ``are_real``, and not rounding noise.
         """
         if not len(points):
             return points, heights, hits
@@ -185,10 +185,8 @@ class Survey:
             hits[leader], hits[row] = hits[leader] + hits[row], 0
         self._notes["hits"] = np.where(hits[:known], hits[:known], self._notes["hits"])
         if are_real:
-            self.modes, self._notes = (
-                self.modes.take(hits[:known] > 0),
-                self._notes[hits[:known] > 0],
-            )
+            self.modes = self.modes.take(hits[:known] > 0)
+            self._notes = self._notes[hits[:known] > 0]
         is_leader = ~is_known & (hits > 0)
         return points[is_leader], heights[is_leader], hits[is_leader]
 

@@ -119,8 +119,10 @@ def _is_left_open(sampler: NUTS) -> bool:
 
 
 def after_survey(method: Method, has_mixture: bool, num_heavy: int, is_crowded: bool) -> str:
-    """The estimator after a thorough search: the mixture, a bridge for each mode, or none if the
-    search only gives the chains better starts."""
+    """The estimator after a thorough search: the mixture, or a bridge for each mode.
+
+    With neither, the search only gives the chains better starts.
+    """
     if method is None and has_mixture:
         return "mixture"
     can_split = not isinstance(method, Thermodynamic) and not is_crowded

@@ -129,10 +129,11 @@ NUM_MARGINAL_STARTS, CONFLICT_DISTANCE = 3, 2.5
 """Those runs start from so many of the search's end points if it is in doubt. They also start from
 a fit without group effects if, in that fit, a parameter lies so many of its prior's spreads from
 the prior's centre."""
-SAME_TOP_GAP, SAME_TOP_SHIFT, NEGLIGIBLE_TOP, MAX_TOPS = 5.0, 2.5, 25.0, 2
+SAME_MARGINAL_GAP, SAME_MARGINAL_SHIFT = 5.0, 2.5
+NEGLIGIBLE_MARGINAL, MAX_MARGINAL_MODES = 25.0, 2
 """Two runs are in one mode if each coefficient is within so many standard deviations, and each log
 scale within so much. A mode so much lower is left out, and with more modes MCMC takes over."""
-MAX_TOP_SCATTER, MAX_OCCAM = 3.0, 12.0
+MAX_MARGINAL_SCATTER, MAX_OCCAM = 3.0, 12.0
 """A run has failed if its log weights have a wider interquartile range, or lie further below the
 joint density at its start than integrating out each parameter can explain."""
 SCALE_STEPS, SCALE_POINTS, MAX_SCALE_STAGES = (0.5, -1.5), 4, 6
@@ -206,8 +207,11 @@ STEP_SIZE_QUANTILE = 0.35
 
 
 def max_path_length(is_reference: bool, dim: int) -> float:
-    """On the path from the prior among many parameters, swaps move a state further than long
-    trajectories do. Among a few, those cost little, and heavy tails need them."""
+    """The most leapfrog steps in a trajectory on a rung.
+
+    On the path from the prior of a large model, swaps move a state further than long trajectories
+    do. In a small model those cost little, and heavy tails need them.
+    """
     return math.inf if is_reference or dim < MIN_HMC_DIM else 32
 
 

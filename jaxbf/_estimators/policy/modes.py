@@ -40,20 +40,20 @@ def num_climbs(density: Density, effort: Effort, factor: int, num_chains: int) -
 
 
 def first_look(density: Density) -> tuple[int, int]:
-    """For the quick search: the points on each side of the highest mode along each coordinate, and
-    the points from the prior."""
+    """The quick search's points on each side of the mode along an axis, and from the prior."""
     return (24, 1024) if is_small(density) else (10, 0)
 
 
 def valley_depth(dim: int) -> float:
-    """The dip that separates two modes: deeper in a large model, where optimisations stop early and
-    ridges curve."""
+    """The dip that separates two modes. In large models ridges curve and optimisers stop early."""
     return VALLEY_DEPTH if dim <= SMALL_DIM else 1 + dim / 8
 
 
 def search_tolerance(dim: int) -> float:
-    """The gain at which an optimisation stops. In a large model the last few units of log density
-    cost much, and tell no modes apart."""
+    """The gain in log density at which an optimisation stops.
+
+    In a large model the last few units cost much, and tell no modes apart.
+    """
     return 0.02 if dim <= SMALL_DIM else dim / 64
 
 

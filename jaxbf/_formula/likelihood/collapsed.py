@@ -18,6 +18,7 @@ from scipy import sparse
 
 from jaxbf._formula.likelihood.orthogonal import Decomposition, decompose
 from jaxbf._formula.terms import Grouping
+from jaxbf._model.distributions import Precomputed
 
 MAX_SCHUR_WORK = 150_000
 # The least noise variance, over the response's sum of squares, at which rounding in the
@@ -192,7 +193,7 @@ def _product(left: Any, right: Any) -> Any:
     return jnp.sum(left[..., :, :, None] * right[..., None, :, :], axis=-2)
 
 
-class Collapsed(dist.Distribution):
+class Collapsed(Precomputed):
     """The response's marginal distribution. It is a density of the data in ``sums`` alone.
 
     Parameters
@@ -256,9 +257,6 @@ class Collapsed(dist.Distribution):
             + jnp.abs(squares) / sigma**2
         )
         self._log_prob = log_jacobian - deviance / 2
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return self._log_prob
 
     def draw_effects(self, key: Any) -> tuple[Any, Any]:
         """A draw, given the data, of the first grouping's effects, and of the others' flat."""

@@ -124,7 +124,7 @@ class ExGaussian(dist.Distribution):
 
 
 class Sorted(dist.Distribution):
-    """So many independent values in increasing order, which any of their orders gives."""
+    """The order statistics of so many independent values."""
 
     support = constraints.ordered_vector
     pytree_data_fields = ("base_dist",)

@@ -82,7 +82,7 @@ class Family(NamedTuple):
         return self.support == _COUNT
 
 
-# These have names, and are no lambdas, so that a model can be pickled.
+# These are named functions, and not lambdas, so that a model can be pickled.
 def _student(eta: Any, sigma: Any, nu: Any) -> StudentT:
     return StudentT(jnp.minimum(nu, _LIMITING), eta, sigma)
 
@@ -320,6 +320,7 @@ def read_family(text: Any, link: str | None) -> tuple[str, str]:
 
 def to_logit(eta: Any, link: str) -> Any:
     """A probit as the logit of the same probability, accurately in both tails."""
+    # `tails.normal` compares its argument with 0, which `Density.has_steps` would take for a jump.
     return log_ndtr(eta) - log_ndtr(-eta) if link == "probit" else eta
 
 
@@ -338,7 +339,7 @@ def _robust_scale(values: np.ndarray) -> float:
 
 
 def default_priors(family: Family, y: np.ndarray, offset: np.ndarray) -> dict[str, Parameter]:
-    """brms's, for the intercept, ``sd``, and the family's own parameters and their intercepts."""
+    """brms's default priors of the intercept, ``sd``, and the family's other parameters."""
     location, scale = 0.0, _LEAST_SCALE
     logs = np.log(np.where(y == 0, 0.1, y)) if y.min() >= 0 else np.zeros(1)
     if is_located := family.links != _BINARY:
@@ -346,6 +347,7 @@ def default_priors(family: Family, y: np.ndarray, offset: np.ndarray) -> dict[st
         location = round_as_r(float(np.median(linked))) - float(offset.mean())
         scale = _robust_scale(linked)
     half_t, log_scale = f"student_t(3, 0, {scale:.15g})", _robust_scale(logs)
+    log_t = f"student_t(3, 0, {log_scale:.15g})"
     defaults: dict[str, tuple] = {
         "Intercept": (f"student_t(3, {location:.15g}, {scale:.15g})", None, None, is_located),
         "sd": (half_t, 0.0, None, scale > _LEAST_SCALE),
@@ -355,7 +357,7 @@ def default_priors(family: Family, y: np.ndarray, offset: np.ndarray) -> dict[st
         "phi": ("gamma(0.01, 0.01)", 0.0),
         "beta": ("gamma(1, 0.1)", 0.0),
         "ndt": (f"uniform(0, {float(y.min())!r})", 0.0, float(y.min()), True),
-        "Intercept_sigma": (f"student_t(3, 0, {log_scale:.15g})", None, None, log_scale > 2.5),
+        "Intercept_sigma": (log_t, None, None, log_scale > _LEAST_SCALE),
         "Intercept_nu": ("normal(2.7, 0.8)",),
         "Intercept_beta": ("normal(1.7, 1.3)",),
         "Intercept_shape": ("student_t(3, 0, 2.5)",),

@@ -15,6 +15,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from jaxbf._formula.terms import Grouping
+from jaxbf._model.distributions import Precomputed
 
 # The padded size, for each distinct row, up to which so many axes are quicker than indexing.
 _MAX_PADDING = {2: 2.5, 1: 1.6}
@@ -56,10 +57,8 @@ class Layout(NamedTuple):
 
     def predictor(self, coefficients: Any, effects: Sequence[Any] = ()) -> Any:
         """The linear predictor in each place, given each grouping's (level, column) effects."""
-        eta, num_axes = (
-            self.offset + jnp.tensordot(coefficients, self.fixed, 1),
-            self.offset.ndim - 1,
-        )
+        eta = self.offset + jnp.tensordot(coefficients, self.fixed, 1)
+        num_axes = self.offset.ndim - 1
         for at, (columns, own) in enumerate(zip(self.columns, effects, strict=False)):
             for column, by_level in zip(columns, jnp.unstack(own, axis=1), strict=True):
                 if at < num_axes:
@@ -114,8 +113,8 @@ def lay_out(
     return Layout(places[kinds], counts, spread(offset), spread(fixed), *by_grouping)
 
 
-class Computed(dist.Distribution):
-    """The response's distribution, with its log density at the data worked out beforehand.
+class Likelihood(Precomputed):
+    """The distribution of all rows of the response at once.
 
     Parameters
     ----------
@@ -132,6 +131,3 @@ class Computed(dist.Distribution):
     @property
     def support(self) -> Any:
         return dist.constraints.independent(self.by_row.support, 1)
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return self._log_prob

@@ -14,6 +14,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import block_diag, solve_triangular
 
+from jaxbf._model.distributions import Precomputed
+
 # What is left of a column that the earlier ones span.
 _DEPENDENT = 1e-14
 
@@ -78,7 +80,7 @@ def _log_determinant(root: Any) -> Any:
     return 2 * jnp.sum(jnp.log(jnp.abs(jnp.diagonal(root, axis1=-2, axis2=-1))))
 
 
-class Orthogonal(dist.Distribution):
+class Orthogonal(Precomputed):
     """As `Collapsed`, of the response ``y`` on the linear scale and less its offset."""
 
     support = dist.constraints.real_vector
@@ -120,9 +122,6 @@ class Orthogonal(dist.Distribution):
             log_determinant += _log_determinant(self._crossed[0])
         deviance = len(y) * (math.log(math.tau) + 2 * jnp.log(sigma)) + log_determinant
         self._log_prob = log_jacobian - (deviance + jnp.sum(left**2) + unexplained / sigma**2) / 2
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return self._log_prob
 
     def draw_effects(self, key: Any) -> tuple[Any, Any]:
         """A draw, given the data, of the first grouping's effects, and of the others' flat."""

@@ -25,7 +25,7 @@ _GAIN = 8
 
 
 class Levels(NamedTuple):
-    """Some levels' (slot, level) layout, their numbers, how many each stands for, and a rule."""
+    """The distinct levels: their (slot, level) layout, indices and counts, and the rule to use."""
 
     layout: Layout
     numbers: np.ndarray
@@ -82,7 +82,7 @@ def integrate(
     """
     # The integral does not depend on where its nodes are.
     mode, axes = jax.lax.stop_gradient(_laplace(place_fn, eta, loadings))
-    log_volume = sum(jnp.log(axis[at]) for at, axis in enumerate(axes))
+    log_volume: Any = sum(jnp.log(axis[at]) for at, axis in enumerate(axes))
 
     def by_level(which: int) -> Any:
         nodes, log_weights = _rule(len(mode), which)
@@ -105,8 +105,8 @@ def _laplace(place_fn: Callable[[Any], Any], eta: Any, loadings: Any) -> tuple[A
     def newton_step(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         mode = carry[0]
         at_mode = eta + jnp.sum(mode[:, None] * loadings, axis=0)
-        slopes, bends = jax.jvp(slope_fn, [at_mode], [jnp.ones_like(eta)])
-        precision = units + jnp.sum(loadings[:, None] * loadings * jnp.abs(bends), axis=2)
+        slopes, curvatures = jax.jvp(slope_fn, [at_mode], [jnp.ones_like(eta)])
+        precision = units + jnp.sum(loadings[:, None] * loadings * jnp.abs(curvatures), axis=2)
         # Gram-Schmidt, for all levels at once, where LAPACK would be called for each.
         axes: list[Any] = []
         for axis in units:

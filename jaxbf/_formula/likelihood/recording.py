@@ -93,7 +93,9 @@ class Recorded(dist.Distribution):
             high = xp.select(kinds, [limits.left, np.inf], limits.stop)
             if lowest is not None:
                 low, high = xp.maximum(low, lowest), xp.minimum(high, highest)
-            rows = np.nonzero(codes if self._is_own else np.isfinite(limits[1:]).any(axis=0))
+            rows = np.nonzero(
+                codes if self._is_own else np.isfinite(np.array(limits[1:])).any(axis=0)
+            )
             if rows[0].size:
                 low = xp.where(codes == 0, -np.inf, low)
                 terms = self._log_between(low[rows], high[rows], rows)

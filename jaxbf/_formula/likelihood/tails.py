@@ -77,7 +77,8 @@ _beta_integral.defjvps(
 def _beta_tails(a: Any, b: Any, x: Any, rest: Any) -> Tails:
     a, b, x, rest = jnp.broadcast_arrays(a, b, x, rest)
     under, over = _log(_beta_integral(a, b, x)), _log(_beta_integral(b, a, rest))
-    # Where one argument has rounded to 1, the other still holds the answer.
+    # A negative binomial whose shape is tiny beside its mean rounds one argument to 1, and the
+    # other then still holds the answer.
     return (
         jnp.where(rest < 1e-9, log_difference(0.0, over), under),
         jnp.where(x < 1e-9, log_difference(0.0, under), over),

@@ -25,14 +25,15 @@ class Chart(NamedTuple):
     kind
         What the entries are: ``values``; the same between ``moving`` bounds, or ``ordered``; all
         but the last of some ``shares``; the partial ``correlations`` of an LKJ matrix, beginning
-        with the plain ones of the variable ``hub``; or the site's unconstrained ``coordinates``.
+        with the plain ones of the variable at the root of the C-vine, ``vine_root``; or the site's
+        unconstrained ``coordinates``.
     """
 
     kind: str
     shape: tuple[int, ...]
     low: np.ndarray
     high: np.ndarray
-    hub: int = 0
+    vine_root: int = 0
 
     @property
     def size(self) -> int:
@@ -42,7 +43,7 @@ class Chart(NamedTuple):
         """The site's value, and the log prior density of the entries."""
         entries, prior = flat.reshape(self.shape), sites.prior_of(site)
         if self.kind == "correlations":
-            return _correlations(sites.innermost(prior), entries, self.hub)
+            return _correlations(sites.innermost(prior), entries, self.vine_root)
         if self.kind == "coordinates":
             value = sites.constrain(site, entries, None)
             return value, sites.log_prior_of(site | {"value": value}, entries, None)
@@ -94,13 +95,12 @@ def chart_of(site: Site, is_non_centred: bool) -> Chart:
 
 
 def _bounds(site: Site) -> tuple[Any, Any]:
-    support = sites.per_entry(site["fn"].support)
-    found = (getattr(support, name, None) for name in ("lower_bound", "upper_bound"))
+    found = sites.bounds_of(sites.per_entry(site["fn"].support))
     low, high = (None if isinstance(x, float) and math.isinf(x) else x for x in found)
     return low, high
 
 
-def _correlations(fn: Any, partials: Any, hub: int) -> tuple[Any, Any]:
+def _correlations(fn: Any, partials: Any, vine_root: int) -> tuple[Any, Any]:
     """An LKJ matrix has independent partial correlations in any order (Lewandowski et al. 2009)."""
     dim = fn.dimension
     rows, columns = np.tril_indices(dim, -1)
@@ -111,7 +111,7 @@ def _correlations(fn: Any, partials: Any, hub: int) -> tuple[Any, Any]:
     below = jnp.zeros((dim, dim)).at[rows, columns].set(partials)
     left = jnp.cumprod(jnp.sqrt(1 - below**2), axis=1)
     root = (below + np.eye(dim)) * jnp.hstack([jnp.ones((dim, 1)), left[:, :-1]])
-    root = root[np.argsort([hub, *np.delete(np.arange(dim), hub)])]
+    root = root[np.argsort([vine_root, *np.delete(np.arange(dim), vine_root)])]
     if isinstance(fn, dist.LKJ):
         return root @ root.T, log_prior
-    return jnp.linalg.cholesky(root @ root.T) if hub else root, log_prior
+    return jnp.linalg.cholesky(root @ root.T) if vine_root else root, log_prior

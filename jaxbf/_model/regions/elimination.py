@@ -114,9 +114,9 @@ class Probes:
             if np.any(np.isfinite(moved) != is_finite):
                 slopes[entry] = None
             elif is_clear.any():
-                bend = np.abs(changes[0] * moves[1] - changes[1] * moves[0])
+                curvature = np.abs(changes[0] * moves[1] - changes[1] * moves[0])
                 found = np.where(np.abs(changes) > 1e3 * noise, changes / moves, np.nan)
-                is_linear = not np.any(bend > np.sum(noise * np.abs(moves[::-1]), axis=0))
+                is_linear = not np.any(curvature > np.sum(noise * np.abs(moves[::-1]), axis=0))
                 is_signed = np.any(found > 0) != np.any(found < 0)
                 slopes[entry] = found if is_linear and is_signed else None
         self._shapes[tree] = _Shape(values, rounding, slopes)
@@ -223,7 +223,9 @@ def eliminate(
             rows += [] if any(probes.are_alike(tree, old) for old in rows) else [tree]
         steps.append(Step(entry, tuple(bounds), False, sum(map(bool, implied)) < len(pairs)))
     shifts = _shifts(probes, [*equalities, *margins, *boxes], steps)
-    return _settled(probes, Case(tuple(steps[::-1]), tuple(walls), tuple(provisos), shifts))
+    return _without_constant_provisos(
+        probes, Case(tuple(steps[::-1]), tuple(walls), tuple(provisos), shifts)
+    )
 
 
 def _shifts(probes: Probes, trees: Sequence[Node], steps: Sequence[Step]) -> Any:
@@ -245,7 +247,7 @@ def _is_curved(shape: _Shape) -> bool:
     return bool(shape.slopes) and all(own is None for own in shape.slopes.values())
 
 
-def _settled(probes: Probes, case: Case) -> Case | None:
+def _without_constant_provisos(probes: Probes, case: Case) -> Case | None:
     """Without the provisos that hold for any inputs; or ``None`` if one holds for none."""
     kept = []
     for tree in case.provisos:

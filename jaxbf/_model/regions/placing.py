@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from numpyro import handlers
 
 from jaxbf._model import handling, sites
-from jaxbf._model.distributions import OUTSIDE, Counted, Flat
+from jaxbf._model.distributions import OUTSIDE, Flat, RegionTerm
 from jaxbf._model.graph import Graph
 from jaxbf._model.regions.charts import Chart
 from jaxbf._model.regions.conditions import Node, evaluate
@@ -122,7 +122,7 @@ class Region(NamedTuple):
 
     def place(self, run: handling.Run, inputs: Mapping[str, Any]) -> dict[str, Callable]:
         """Sample the free parameters. Returns what gives each site of the model its value."""
-        start = anchors(*self.box)[0]
+        start = _interior_points(*self.box)[0]
         read_fn = functools.partial(inspect_sites, run, self.charts, self.names)
         closed, shapes = jax.make_jaxpr(read_fn, return_shape=True)(start)
         graph = Graph(closed, shapes)
@@ -159,7 +159,7 @@ class Region(NamedTuple):
         is_possible = jnp.any(jnp.stack([own.is_possible for own in options]))
         numpyro.sample(
             REGION,
-            Counted(log_weight),
+            RegionTerm(log_weight),
             obs=np.zeros(()),
             infer={"region": (is_possible, jnp.all(jnp.stack([x.has_signs for x in options])))},
         )
@@ -170,7 +170,7 @@ class Region(NamedTuple):
         }
 
     def _ranges(self, case: Case, centre: Any, spread: Any) -> tuple[Any, Any]:
-        is_real, num_sides = np.isinf(self.box).all(axis=0), np.zeros(len(centre), int)
+        is_real, num_sides = np.isinf(np.array(self.box)).all(axis=0), np.zeros(len(centre), int)
         for step in case.steps:
             num_sides[step.entry] = step.num_sides
         centre = jnp.where((num_sides == 1) & is_real, jnp.log(spread), centre)
@@ -178,7 +178,10 @@ class Region(NamedTuple):
 
     def _sample_free(self, centre: Any, spread: Any) -> Any:
         """An unconstrained value for each entry, which is 0 for one that an equality pins."""
-        is_free, is_bounded = np.ones(len(centre), bool), np.logical_or(*np.isfinite(self.box))
+        is_free, is_bounded = (
+            np.ones(len(centre), bool),
+            np.logical_or(*np.isfinite(np.array(self.box))),
+        )
         for step in (step for case in self.cases for step in case.steps):
             is_free[step.entry], is_bounded[step.entry] = not step.is_pinned, True
         free, start = jnp.zeros(len(centre)), 0
@@ -192,11 +195,13 @@ class Region(NamedTuple):
 
     def _place_case(self, case: Case, free: Any, leaf_fn: Callable) -> _Placed:
         (low, high), stepped = self.box, np.array([step.entry for step in case.steps], int)
-        first, second = anchors(low, high)
+        first, second = _interior_points(low, high)
         is_stepped = np.isin(np.arange(len(low)), stepped)
         entries, log_jacobians = jnp.where(is_stepped, first, free), jnp.zeros(len(low))
         for sides in ((True, False), (False, True), (True, True)):
-            own = np.flatnonzero(np.all(sides == np.isfinite([low, high]).T, axis=1) & ~is_stepped)
+            own = np.flatnonzero(
+                np.all(sides == np.isfinite(np.array([low, high])).T, axis=1) & ~is_stepped
+            )
             if len(own):
                 ends = (x[own] if has else None for x, has in zip((low, high), sides, strict=True))
                 values, log_slopes = between(free[own], *ends)
@@ -234,7 +239,7 @@ class Region(NamedTuple):
         return _Placed(entries, log_jacobians, violation, unmet == 0, has_signs)
 
 
-def anchors(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _interior_points(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two values of each entry within its own bounds."""
     edge = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high, 0))
     unit = np.where(np.isfinite(high - low), (high - low) / 4, np.where(high < np.inf, -1, 1))
@@ -268,6 +273,6 @@ def _violation(statements: Sequence[Node], look_up: Callable[[Node], Any]) -> An
 def _observe(chart: Chart, entries: Any, log_jacobian: Any, site: Site) -> Any:
     value, log_prior = chart.place(site, entries)
     scale = None if chart.kind == "coordinates" else sites.scale_of(site)
-    site["fn"] = Counted(log_prior + log_jacobian, sites.prior_of(site), jnp.shape(value))
+    site["fn"] = RegionTerm(log_prior + log_jacobian, sites.prior_of(site), jnp.shape(value))
     site.update(is_observed=True, cond_indep_stack=[], infer=site["infer"] | {"placed": scale})
     return value

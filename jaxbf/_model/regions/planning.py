@@ -33,10 +33,10 @@ from jaxbf._model.validity import prior_objection
 
 MAX_ENTRIES = 1000
 _PROBE_SCALES = np.repeat([0.03, 0.3, 1, 1, 3, 30, 1e3, 1e5], 4)
-_MAX_HUBS = 25
+_MAX_VINE_ROOTS = 25
 
 
-class Survey(NamedTuple):
+class SiteInfo(NamedTuple):
     """What a condition needs to know of a site.
 
     It has a ``chart`` if it is a free parameter, and an ``objection`` if it cannot be tested.
@@ -48,15 +48,17 @@ class Survey(NamedTuple):
     objection: str | None
 
 
-def survey_sites(found: Mapping[str, Site], run: Run, unit: str | None) -> dict[str, Survey]:
+def _describe_sites(found: Mapping[str, Site], run: Run, unit: str | None) -> dict[str, SiteInfo]:
     """The parameters and the deterministic sites. Of improper ones, ``unit`` can be tested."""
     samples = [site for site in found.values() if site["type"] == "sample"]
     sums_out = any(site["free"] and site["fn"].support.is_discrete for site in samples)
 
-    def survey(name: str, site: Site) -> Survey:
+    def describe(name: str, site: Site) -> SiteInfo:
         chart, objection, is_derived = None, None, site["type"] == "deterministic"
         if is_derived and not isinstance(site["value"], jax.Array | np.ndarray | float | int):
-            return Survey((), None, True, "is not a number or an array. Name a parameter instead.")
+            return SiteInfo(
+                (), None, True, "is not a number or an array. Name a parameter instead."
+            )
         if is_derived and sums_out:
             objection = (
                 "is deterministic, in a model with discrete parameters. Write the condition in "
@@ -76,9 +78,9 @@ def survey_sites(found: Mapping[str, Site], run: Run, unit: str | None) -> dict[
                 )
             elif not (objection := prior_objection(site, run)):
                 chart = chart_of(site, name in run.non_centred)
-        return Survey(jnp.shape(site["value"]), chart, is_derived, objection)
+        return SiteInfo(jnp.shape(site["value"]), chart, is_derived, objection)
 
-    return {n: survey(n, s) for n, s in found.items() if s["type"] in ("sample", "deterministic")}
+    return {n: describe(n, s) for n, s in found.items() if s["type"] in ("sample", "deterministic")}
 
 
 def plan_region(model: Any, conditions: Sequence[Expression]) -> Region | None:
@@ -86,21 +88,21 @@ def plan_region(model: Any, conditions: Sequence[Expression]) -> Region | None:
 
     A statement about fixed sites alone goes with their priors.
     """
-    surveys = model.read_sites(lambda found, run: survey_sites(found, run, model.unit))
+    infos = model.read_sites(lambda found, run: _describe_sites(found, run, model.unit))
     text = " & ".join(own.text for own in conditions)
     used = [name for own in conditions for name in names_in(own)]
-    names = tuple(dict.fromkeys(name for name in used if name in surveys))
-    inputs = {name: model.inputs[name] for name in used if name not in surveys}
+    names = tuple(dict.fromkeys(name for name in used if name in infos))
+    inputs = {name: model.inputs[name] for name in used if name not in infos}
     for name in (name for name, value in inputs.items() if not is_number(value)):
         raise ModelError(f"The input {name!r} in the condition {text!r} must be a number.")
-    shapes = {n: surveys[n].shape for n in names} | {n: x.shape for n, x in inputs.items()}
+    shapes = {n: infos[n].shape for n in names} | {n: x.shape for n, x in inputs.items()}
     statements = [own for x in conditions for own in read_statements(x, shapes, names)]
-    statements = [own for own in statements if not _is_settled(own, names, model.fixed)]
+    statements = [own for own in statements if not _names_only_fixed_sites(own, names, model.fixed)]
     if not statements:
         return None
-    charts = _involved(model, surveys, names, text)
+    charts = _involved(model, infos, names, text)
     if not charts:
-        hint = suggest(next(iter(inputs), ""), [n for n, own in surveys.items() if own.chart])
+        hint = suggest(next(iter(inputs), ""), [n for n, own in infos.items() if own.chart])
         raise ModelError(f"The condition {text!r} names no free parameter of the model. {hint}")
     if model.unit and model.unit not in model.fixed:
         _require_scale_free(statements, names, model.unit, text)
@@ -108,9 +110,9 @@ def plan_region(model: Any, conditions: Sequence[Expression]) -> Region | None:
     cases, walls = split_cases([own for own in statements if own.kind != "zero"], positive)
     equalities = [own.parts[0] for own in statements if own.kind == "zero"]
     signs = {name: sign_of(value) for name, value in inputs.items() if not value.ndim}
-    entries = _candidates(charts, statements, all(not surveys[n].is_derived for n in names), text)
+    entries = _candidates(charts, statements, all(not infos[n].is_derived for n in names), text)
     found = []
-    for own in _with_each_hub(charts):
+    for own in _with_each_vine_root(charts):
         with contextlib.suppress(UnsolvableError), np.errstate(all="ignore"):
             region = Region(own, names, signs, (), tuple(walls))
             found.append(_solve(model, region, entries, inputs, equalities, cases))
@@ -130,7 +132,9 @@ def plan_region(model: Any, conditions: Sequence[Expression]) -> Region | None:
     return found[0] if found[-1].has_walls else found[-1]
 
 
-def _is_settled(statement: Node, names: Collection[str], fixed: Collection[str]) -> bool:
+def _names_only_fixed_sites(
+    statement: Node, names: Collection[str], fixed: Collection[str]
+) -> bool:
     named = {own.parts[0] for own in statement.walk() if own.kind == "name"}.intersection(names)
     return bool(named) and named <= set(fixed)
 
@@ -141,19 +145,19 @@ def sign_of(value: Any) -> float:
 
 
 def _involved(
-    model: Any, surveys: Mapping[str, Survey], names: Sequence[str], text: str
+    model: Any, infos: Mapping[str, SiteInfo], names: Sequence[str], text: str
 ) -> dict[str, Chart]:
     """The charts of the free sites that the condition depends on, in the model's order."""
     found, pending, parents = set[str](), list(names), dict[str, frozenset[str]]()
     while pending:
-        own = surveys[name := pending.pop()]
+        own = infos[name := pending.pop()]
         if own.objection:
             raise ModelError(f"The condition {text!r} depends on {name!r}, which {own.objection}")
         found.add(name)
         if own.is_derived or (own.chart and own.chart.kind in ("moving", "coordinates")):
             parents = parents or model.parents()
-            pending += [other for other in parents[name] - found if other in surveys]
-    return {name: own.chart for name, own in surveys.items() if name in found and own.chart}
+            pending += [other for other in parents[name] - found if other in infos]
+    return {name: own.chart for name, own in infos.items() if name in found and own.chart}
 
 
 def _require_scale_free(
@@ -194,15 +198,15 @@ def _candidates(
     return found
 
 
-def _with_each_hub(charts: Mapping[str, Chart]) -> Iterator[dict[str, Chart]]:
+def _with_each_vine_root(charts: Mapping[str, Chart]) -> Iterator[dict[str, Chart]]:
     """The charts, with each variable of a correlation matrix in first place in turn."""
     options = [
-        [chart._replace(hub=at) for at in range(int((2 * chart.size) ** 0.5))]
+        [chart._replace(vine_root=at) for at in range(int((2 * chart.size) ** 0.5))]
         if chart.kind == "correlations"
         else [chart]
         for chart in charts.values()
     ]
-    for choice in itertools.islice(itertools.product(*options), _MAX_HUBS):
+    for choice in itertools.islice(itertools.product(*options), _MAX_VINE_ROOTS):
         yield dict(zip(charts, choice, strict=True))
 
 

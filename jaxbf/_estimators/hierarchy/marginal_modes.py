@@ -1,7 +1,8 @@
 """The modes of the marginal posterior, in which the effects are integrated out.
 
-The joint density has tops and ridges that are gone from it, and can lack one of its own: where a
-prior disagrees with the data, wide group effects can always make up the difference.
+The joint density has modes and ridges that the marginal one lacks, and can miss one that the
+marginal has: where a prior conflicts with the data, wide group effects can always make up the
+difference.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from scipy.spatial.distance import cdist
 
 from jaxbf import core
 from jaxbf._estimators import policy
-from jaxbf._estimators.hierarchy.probes import higher_top
+from jaxbf._estimators.hierarchy.probes import higher_mode
 from jaxbf._estimators.hierarchy.proposal import Conditional, Target
 from jaxbf._estimators.hierarchy.quadratic import fit_conditional, refitted
 from jaxbf._estimators.hierarchy.structure import Structure
@@ -22,7 +23,7 @@ from jaxbf._estimators.modes.starts import Climbs, climb, exactly, within_reach
 from jaxbf._model import Cells
 
 
-class Top(NamedTuple):
+class MarginalMode(NamedTuple):
     """A mode: its quadratic and its height, and the mean and spread of the coefficients there."""
 
     conditional: Conditional
@@ -30,33 +31,38 @@ class Top(NamedTuple):
     mean: np.ndarray
     spread: np.ndarray
 
-    def is_near(self, other: "Top") -> bool:
+    def is_near(self, other: "MarginalMode") -> bool:
         gaps = np.abs(self.mean - other.mean) / np.minimum(self.spread, other.spread)
         shifts = np.abs(self.conditional.reference - other.conditional.reference)
         is_scale = self.conditional.target.structure.is_scale
-        return all(gaps < policy.SAME_TOP_GAP) and all(shifts[is_scale] < policy.SAME_TOP_SHIFT)
+        return all(gaps < policy.SAME_MARGINAL_GAP) and all(
+            shifts[is_scale] < policy.SAME_MARGINAL_SHIFT
+        )
 
 
-def top_of(conditional: Conditional, rng: np.random.Generator) -> Top:
-    """The `Top` at a quadratic's reference. Its height is NaN if the climb has gone astray."""
+def mode_at(conditional: Conditional, rng: np.random.Generator) -> MarginalMode:
+    """The mode at a quadratic's reference point. Its height is NaN if the optimisation failed."""
     target, centre = conditional.target, conditional.reference[None]
     effects, log_density = conditional.draw(centre, conditional.noise(rng, 1, 32)[0])
     heights = target.gradients(centre, effects[0])[0] - log_density[0]
     low, middle, high = np.quantile(np.mean(heights.reshape(2, -1), axis=0), [0.25, 0.5, 0.75])
-    is_sound = high - low < policy.MAX_TOP_SCATTER * (1 + len(target.origin) / 500)
+    is_sound = high - low < policy.MAX_MARGINAL_SCATTER * (1 + len(target.origin) / 500)
     start = (
         target.start[target.structure.others],
         target.start[target.structure.effects] - target.origin,
     )
     is_sound &= middle > target.gradients(*start)[0] - policy.MAX_OCCAM * len(target.start)
     own = (effects[0] + target.origin)[:, ~target.structure.is_grouped]
-    return Top(conditional, middle if is_sound else np.nan, own.mean(axis=0), own.std(axis=0))
+    return MarginalMode(
+        conditional, middle if is_sound else np.nan, own.mean(axis=0), own.std(axis=0)
+    )
 
 
 def choose_starts(job: Job, cell: Cells, structure: Structure, climbs: Climbs) -> list[Target]:
-    """The search's highest end, and others if it is in doubt or a prior disagrees with the data.
+    """Where to start optimising: the highest point that the search found, and perhaps others.
 
-    That shows when the model is fitted without its group effects, and such a fit comes second.
+    Others are added if the search is in doubt, or if a prior conflicts with the data. A fit without
+    the group effects shows such a conflict, and that fit is then the second start.
     """
     heights, ends = climbs.ends.log_density, climbs.ends.position
     ends = ends[np.argsort(-heights)[: within_reach(heights, cell.density.dim).sum()]]
@@ -74,7 +80,7 @@ def choose_starts(job: Job, cell: Cells, structure: Structure, climbs: Climbs) -
 def _fit_without_groups(
     job: Job, cell: Cells, structure: Structure, climbs: Climbs, direct: np.ndarray
 ) -> np.ndarray:
-    """The highest point with no group effects, from climbs that first go where the data point."""
+    """The highest point with no group effects, from optimisations that start under flat priors."""
     stops = [block.stop for block in cell.density.blocks]
     own = np.searchsorted(stops, structure.others[structure.is_direct], "right")
     sites, is_free = np.repeat(np.unique([*own, len(stops)]), 2), np.isin(range(stops[-1]), direct)
@@ -89,12 +95,12 @@ def _fit_without_groups(
     return ends.position[0][ends.log_density[0].argmax()]
 
 
-def find_tops(
+def find_modes(
     targets: list[Target], typical: np.ndarray, rng: np.random.Generator
-) -> tuple[list[Top], bool]:
+) -> tuple[list[MarginalMode], bool]:
     """The distinct modes with mass that are reached from `choose_starts`, the highest first.
 
-    Also returns whether they can be relied on: not if either of the first two climbs went astray.
+    Also returns whether they can be relied on: not if either of the first two optimisations failed.
     """
     is_sure = True
     found = []
@@ -103,23 +109,23 @@ def find_tops(
             centre = (_from_below if at == 1 else _from_above)(target, typical)
             conditional = _locate(target, centre, rng)
             # A quadratic of larger effects serves for smaller ones, and not the reverse.
-            if at != 1 and (higher := higher_top(conditional, rng)) is not None:
+            if at != 1 and (higher := higher_mode(conditional, rng)) is not None:
                 conditional = _locate(target, higher, rng)
-            found += [own] if np.isfinite((own := top_of(conditional, rng)).height) else []
+            found += [own] if np.isfinite((own := mode_at(conditional, rng)).height) else []
         is_sure &= not len(found) <= at < 2
-    tops: list[Top] = []
+    modes: list[MarginalMode] = []
     for own in sorted(found, key=lambda each: -each.height):
-        is_heavy = not tops or own.height > tops[0].height - policy.NEGLIGIBLE_TOP
-        tops += [own] if is_heavy and not any(map(own.is_near, tops)) else []
-    return tops, is_sure
+        is_heavy = not modes or own.height > modes[0].height - policy.NEGLIGIBLE_MARGINAL
+        modes += [own] if is_heavy and not any(map(own.is_near, modes)) else []
+    return modes, is_sure
 
 
-def starts_at(tops: list[Top], count: int, rng: np.random.Generator) -> core.Summit:
+def starts_at(modes: list[MarginalMode], count: int, rng: np.random.Generator) -> core.Summit:
     """So many points for chains, dealt out to the modes."""
     found = []
-    for top in itertools.islice(itertools.cycle(tops), count):
-        target, centre = top.conditional.target, top.conditional.reference
-        effects = top.conditional.typical_draws(rng, centre)[0][0]
+    for mode in itertools.islice(itertools.cycle(modes), count):
+        target, centre = mode.conditional.target, mode.conditional.reference
+        effects = mode.conditional.typical_draws(rng, centre)[0][0]
         found.append((target.join(centre, effects), *target.evaluate(centre, effects)))
     return core.Summit(*map(np.array, zip(*found, strict=True)))
 
@@ -142,9 +148,10 @@ def _first_steps(target: Target) -> np.ndarray:
 
 
 def _from_above(target: Target, typical: np.ndarray) -> np.ndarray:
-    """The other parameters from which to climb. A variance that is too small would not be felt.
+    """The other parameters to start from, with no variance below its prior's typical value.
 
-    The top of the joint density says little else of variances, which run off to either end there.
+    A smaller one would have no gradient to speak of. The joint mode is a poor guide, since
+    variances run off to 0 or to infinity there.
     """
     structure = target.structure
     start, typical = target.start[structure.others], typical[structure.others]
