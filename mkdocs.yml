@@ -28,12 +28,14 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - eye_movements.md
   - Guides:
       - brms.md
       - hypotheses.md
       - predictive.md
       - mixed.md
       - models.md
+      - numpyro.md
       - sensitivity.md
       - choosing.md
       - modes.md

@@ -124,3 +124,18 @@ def test_draws_whose_chains_are_in_two_modes_are_flagged():
         fit = bf.Fit.from_draws(bf.Model(two_modes), {"x": draws})
     assert not fit.reliable
     assert fit.summary().loc["x", "r_hat"] > 1.3
+
+
+def test_a_large_mixed_model_is_fitted_from_proposals(monkeypatch):
+    monkeypatch.setattr(policy, "MIN_METROPOLIS_WORK", 0)
+    model = exact_mixed.by_hand("poisson")
+    fit = bf.fit(model, seed=1)
+    assert "Metropolis-Hastings" in fit.methods_sentence()
+    # Under its normal prior, the slope's mean square gives the derivative of log Z in the width.
+    ends = [exact_mixed.log_ml("poisson", width) for width in (0.999, 1.001)]
+    squares = (fit.draws["slope"] / exact_mixed.SLOPE_SD) ** 2
+    error = np.sqrt(bf.core.variance_of_sum(squares)) / squares.size
+    assert abs(squares.mean() - 1 - (ends[1] - ends[0]) / 0.002) < 4 * error < 0.1 * squares.mean()
+    truth = exact_mixed.log_ml("poisson", 1) - exact_mixed.log_ml("poisson", 0)
+    agrees(bf.savage_dickey(fit, "slope", seed=1), truth)
+    assert "Metropolis" not in bf.fit(model, sampler=bf.NUTS(), seed=1).methods_sentence()

@@ -141,8 +141,8 @@ _RULES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "out_of_time": (
         lambda count: count == 0,
-        "The time ran out before the work and its checks were finished. Raise max_seconds, or "
-        "for a sweep with a checkpoint, make the same call again to resume it.",
+        "The time ran out before the work and its checks were finished. Raise max_seconds. A "
+        "sweep with a checkpoint resumes if you make the same call again.",
     ),
     "shortfall": (
         lambda ratio: ratio <= 1,

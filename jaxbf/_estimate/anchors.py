@@ -101,6 +101,8 @@ class Anchors:
         The number of draws to reach.
     cost, wasted
         The budget that is spent, and the part of it that went on discarded draws.
+    restarts
+        How often the draws were begun afresh.
     keeps
         Whether to store draws, for other cells to reweight.
     has_diverged, was_apart
@@ -117,6 +119,7 @@ class Anchors:
         self.batches: list[Batch] = []
         self.values = np.zeros((len(COLUMNS), 0))
         self.num_draws, self.wanted, self.cost, self.wasted, self.max_draws = np.zeros((5, 0))
+        self.restarts = np.zeros(0)
         self.keeps, self.given_up, self.is_flagged = np.zeros((3, 0), bool)
         self.has_diverged, self.was_apart, self.is_part = np.zeros((3, 0), bool)
         self.findings: dict[int, Any] = {}
@@ -125,10 +128,10 @@ class Anchors:
         self._segments: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
 
     def add(
-        self, cells: Cells, purpose: int, estimator: str, given: GivenDraws | None, keep: bool
+        self, cells: Cells, side: int, estimator: str, given: GivenDraws | None, keep: bool
     ) -> np.ndarray:
-        """Ask for these cells to be sampled, with that purpose's random numbers. Returns rows."""
-        rows, streams = self.add_rows(cells.size, estimator, keep), self.job.streams(cells, purpose)
+        """Ask for these cells to be sampled. Returns their rows."""
+        rows, streams = self.add_rows(cells.size, estimator, keep), self.job.streams(cells, side)
         self.requests.append(Request(cells, streams, rows, estimator, given))
         return rows
 
@@ -192,6 +195,7 @@ class Anchors:
         if estimator.endswith("path") and self.job.method is None:
             self.max_draws[rows] = self.job.effort.max_path_draws
         self.num_draws[rows], self.wasted[rows], self.values[:, rows] = 0, self.cost[rows], np.nan
+        self.restarts[rows] += 1
         self.column("route")[rows] = self.estimators[estimator].route
         for row in rows[self.keeps[rows]].tolist():
             self._segments[row] = [], []
@@ -215,6 +219,10 @@ class Anchors:
         """Whether any of these cells has stopped storing its draws."""
         stored = (self._segments.get(row, ([], []))[0] for row in rows.tolist())
         return any(sum(x.size for x in own) >= policy.MAX_KEPT_NUMBERS for own in stored)
+
+    def release(self, row: int) -> None:
+        """Forget a cell's stored draws, which makes room for further ones."""
+        self._segments[row][0].clear()
 
     def has_draws(self, row: int) -> bool:
         """Whether a cell has an estimate, and stored draws behind it."""

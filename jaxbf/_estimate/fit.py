@@ -14,15 +14,16 @@ from jaxbf import core
 from jaxbf._checks import MAX_DIVERGENT, OUT_OF_TIME, judge, survives_tracing, validate, warn_of
 from jaxbf._engine import SEGMENT, Block, OutOfTime, Programs, open_engine
 from jaxbf._errors import ModelError
-from jaxbf._estimate import adoption, surveys
+from jaxbf._estimate import adoption, independence, surveys
 from jaxbf._estimate.anchors import GivenDraws
-from jaxbf._estimate.proportions import describe_modes, draw_in_proportion
+from jaxbf._estimate.proportions import describe_modes, draw_in_proportion, list_modes
 from jaxbf._estimators import monitor, policy
 from jaxbf._estimators.chains import Chains, advance, prepare_sampling, take_smaller_steps, warm_up
 from jaxbf._estimators.funnels import Funnel, non_centre
 from jaxbf._estimators.job import Job, open_job
 from jaxbf._estimators.modes import doubts, starts
 from jaxbf._model import Cells, Model, Part, trace_models
+from jaxbf._model.density import JOINT
 from jaxbf._model.regions.placing import is_auxiliary
 from jaxbf._settings import NUTS
 from jaxbf.results import Posterior
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _DEFAULT_SAMPLES, _FEWEST_SAMPLES = 1000, 4
+# No estimator uses it, so that draws added later are not these over again.
+_STREAM = 2**32
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -62,6 +65,11 @@ class Fit(Posterior):
         """Internal: whether the draws follow a search that found one smooth mode."""
         is_ordinary = not {"modes", "sampler"} & self.diagnostics.keys()
         return self.seed is not None and is_ordinary and self.reliable
+
+    @property
+    def is_proposed(self) -> bool:
+        """Internal: whether the group effects were proposed, as the estimators can do anew."""
+        return self.diagnostics.get("sampler") == independence.SAMPLER
 
     @classmethod
     def from_draws(cls, model: Model, draws: Any) -> "Fit":
@@ -157,12 +165,13 @@ def fit(
 ) -> Fit:
     """Sample a model's posterior by NUTS, over many chains from dispersed starts.
 
-    If it has several modes, the draws come from all of them, in proportion to their masses.
+    If it has several modes, the draws come from all of them, in proportion to their masses. On a
+    CPU, a large mixed model is sampled by a much quicker Metropolis-Hastings method, where it can.
 
     Parameters
     ----------
     sampler
-        By default 8 chains (32 on an accelerator) of 1,000 draws each.
+        By default 8 chains (32 on an accelerator) of 1,000 draws each. Giving any asks for NUTS.
     max_seconds
         Stop after about this long, and return the draws so far, flagged.
     seed
@@ -172,13 +181,12 @@ def fit(
     """
     with open_job(sampler=sampler, seed=seed, progress=progress, max_seconds=max_seconds) as job:
         part = trace_for_sampling(job, model)
-        while True:
+        result = _fit_without_nuts(job, model, part) if sampler is None else None
+        while result is None:
             try:
-                found = _sample(job, part)
-                break
+                result = _assemble(job, model, part, _sample(job, part), job.seed)
             except Funnel as funnel:
                 part = trace_for_sampling(job, part.model.non_centring(funnel.sites))
-        result = _assemble(job, model, part, found, job.seed)
     warn_of(result.problems)
     return result
 
@@ -192,11 +200,45 @@ class _Draws(NamedTuple):
     problems: tuple[str, ...] = ()
 
 
+def _fit_without_nuts(job: Job, model: Model, part: Part) -> Fit | None:
+    """The fit of a large mixed model, unless its group effects cannot be proposed well."""
+    density = part.cells.density
+    is_large = density.graph.work(JOINT, [0])[0] >= policy.MIN_METROPOLIS_WORK
+    if not (
+        is_large and policy.may_draw_effects(None, job.sampler, density, job.engine.vectorized)
+    ):
+        return None
+    if (expanded := part.model.expanded(density.centred)) is not part.model:
+        part = trace_for_sampling(job, expanded)
+    # A stand-in that fails is given up at once, and is not sampled in other ways.
+    job.stand_ins.add(part.cells.density)
+    draws: list[np.ndarray] = []
+    with contextlib.suppress(Funnel, OutOfTime), job.clock.enforced():
+        if found := independence.fit_sampler(job, part.cells, _STREAM):
+            job.plan(job.num_chains * _DEFAULT_SAMPLES)
+            block = job.lone_block(part.cells, 0)
+            chains = independence.run_chains(job, part.cells, *found[:2])
+            for position in itertools.islice(chains, _DEFAULT_SAMPLES):
+                draws.append(position)
+                job.report(block, job.num_chains)
+    job.stand_ins.clear()
+    if len(draws) < _FEWEST_SAMPLES:
+        return None
+    assert found is not None
+    positions, problems = (
+        np.stack(draws, axis=1),
+        (OUT_OF_TIME[0].text,) * (len(draws) < _DEFAULT_SAMPLES),
+    )
+    notes = {"sampler": independence.SAMPLER} | list_modes(job, part.cells, found[2], 0)
+    sampled = _Draws(positions, np.zeros(positions.shape[:2], bool), notes, problems)
+    result = _assemble(job, model, part, sampled, job.seed)
+    return result if result.reliable or job.clock.is_late else None
+
+
 def _sample(job: Job, part: Part) -> _Draws:
     num_samples = job.sampler.num_samples or _DEFAULT_SAMPLES
     job.plan(job.num_chains * (job.effort.num_warmup + num_samples))
-    # A stream that no estimator uses, so that draws added later are not these over again.
-    block = job.lone_block(part.cells, 2**32)
+    block = job.lone_block(part.cells, _STREAM)
     starts.prepare_search(job, block)
     doubts.prepare_doubts(job, block)
     prepare_sampling(job, block)

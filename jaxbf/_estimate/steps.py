@@ -1,5 +1,6 @@
 """Estimate every cell of some sides, step by step, to a joint precision."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -22,9 +23,7 @@ from jaxbf._estimators.funnels import Funnel
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells, Part
 
-PoolFn = Callable[[Side, Anchors, Part, Callable[..., np.ndarray]], Pool]
-# Further samples of a cell get random numbers that no side has.
-_REPEAT_STRIDE = 2**40
+PoolFn = Callable[[Side, Anchors, Part, Callable[[Cells], np.ndarray]], Pool]
 
 
 class Journal:
@@ -264,14 +263,10 @@ class _Solver:
             given = fit.draws_for(job, whole)
         if task.is_pooled:
             prepare_reweighting(job, part.cells, estimator != "importance")
-
-        def add_fn(cells: Cells, repeat: int = 0) -> np.ndarray:
-            purpose, keep = (
-                task.side + repeat * _REPEAT_STRIDE,
-                task.is_pooled or bool(self.pool_fn),
-            )
-            return anchors.add(cells, purpose, estimator, None if repeat else given, keep)
-
+        keep = task.is_pooled or bool(self.pool_fn)
+        add_fn = functools.partial(
+            anchors.add, side=task.side, estimator=estimator, given=given, keep=keep
+        )
         if self.pool_fn:
             return self.pool_fn(side, anchors, part, add_fn)
         return Pool(anchors, part, add_fn, task.is_pooled)

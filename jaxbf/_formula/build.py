@@ -181,10 +181,7 @@ def _list_parameters(
 
 
 def _name_likelihood(family: str, link: str, designer: Designer) -> str:
-    kinds = [
-        f"{own.kind} contrasts for {own.column}"
-        for own in (v.coding for v in designer._variables.values() if v.coding)
-    ]
+    kinds = [f"{own.kind} contrasts for {own.column}" for own in designer.codings.values()]
     return listed([f"the {family} family", f"the {link} link", *dict.fromkeys(kinds)])
 
 
@@ -203,4 +200,4 @@ def _describe(
     groups = {g.name: len(g.factor.levels) for own in predictors for g in own.groupings}
     for name, count in groups.items():
         facts.append((name, f"{count:,} levels" + ", integrated out" * (name in integrated)))
-    return facts + designer.describe_codings()
+    return facts + [(text, own.describe()) for text, own in designer.codings.items()]

@@ -11,6 +11,7 @@ import numpy as np
 from jaxbf._errors import ModelError, suggest
 from jaxbf._formula.contrasts import (
     Basis,
+    Coding,
     code_factor,
     orthogonal_polynomials,
     read_contrasts,
@@ -66,6 +67,7 @@ class Designer:
             )
         self._given = {normalise(name): read_contrasts(kind) for name, kind in contrasts.items()}
         self._variables: dict[str, Variable] = {}
+        self._contrasted: set[str] = set()
 
     def on_rows(self, data: Any) -> "Designer":
         """A designer for other rows, with these rows' levels, centres and scales."""
@@ -138,6 +140,8 @@ class Designer:
                 terms, contrasted_factors(terms, factors, has_intercept), strict=True
             )
         ]
+        # Not in place, since a designer for other rows begins with the same set.
+        self._contrasted = self._contrasted | {v.label for own in plans for v, how in own if how}
         count = sum(math.prod(len(v.suffixes(how)) for v, how in plan) for plan in plans if plan)
         if count > MAX_TERMS:
             raise ModelError(
@@ -318,9 +322,11 @@ class Designer:
                 )
         return {name: given for name, given in self._given.items() if name in factors}
 
-    def describe_codings(self) -> list[tuple[str, str]]:
-        """Each factor's contrasts, for printing."""
-        return [(text, v.coding.describe()) for text, v in self._variables.items() if v.coding]
+    @property
+    def codings(self) -> dict[str, Coding]:
+        """Those of the factors that enter some term by contrasts, and not only level by level."""
+        used = {text: v for text, v in self._variables.items() if v.label in self._contrasted}
+        return {text: v.coding for text, v in used.items() if v.coding}
 
 
 def _shared_label(effect: Effect, group: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from jaxbf._checks import warn_of
 from jaxbf._errors import ModelError, suggest
@@ -18,7 +19,7 @@ from jaxbf._model import Part
 from jaxbf._model.inputs import is_number
 from jaxbf._settings import NUTS, Method
 from jaxbf._verbs.problem import set_up
-from jaxbf.core._slopes import Slope
+from jaxbf.core._slopes import Slope, add_slopes
 from jaxbf.results import Influence
 
 _NOT_SMOOTH = (
@@ -79,9 +80,10 @@ def influence(
     rows, found, problems, texts = _list_rows(sides, names), [], dict[str, None](), []
     for row in rows:
         used = [side for side in row.sides if row.name in _inputs_of(side, slopes)]
-        signs = [1 if side is sides[0] else -1 for side in used]
-        terms = np.reshape([_total(side, row.name, slopes) for side in used], (-1, 2))
-        found.append((np.dot(signs, terms[:, 0]), np.sqrt(terms[:, 1].sum())))
+        total = add_slopes(
+            [(1 if x is sides[0] else -1, _total(x, row.name, slopes)) for x in used]
+        )
+        found.append((total.slope, np.sqrt(total.variance)))
         own = [f"{side.name}: {p.text}" for side in used for p in side.table.problems_at()]
         own = own or [f"{row.label}: {_NOT_SMOOTH}"] * bool(np.isnan(found[-1]).any())
         problems |= dict.fromkeys(own)
@@ -157,7 +159,7 @@ def _estimate(job: Job, sides: Sequence[Side], names: list[str]) -> dict[Side, d
         return pools[side]
 
     if sides:
-        solve(job, sides, share_draws=False, pool_fn=pool_fn)
+        solve(job, sides, against=1, pool_fn=pool_fn)
     slopes = {side: pool.slopes for side, pool in pools.items()}
     for term in (term for term in terms_of(sides) if term not in pools):
         own = Differences(job.programs, term.parts[0], names)
@@ -171,24 +173,19 @@ def _inputs_of(side: Side, slopes: dict[Side, dict[str, Slope]]) -> set[str]:
     return {name for term in terms_of([side]) for name in slopes.get(term, ())}
 
 
-def _total(side: Side, name: str, slopes: dict[Side, dict[str, Slope]]) -> tuple[float, float]:
-    """A side's slope and its variance: the mean over its pieces, less that of its prior's mass."""
-
-    def of(term: Side) -> tuple[float, float]:
-        return slopes[term].get(name, (0.0, 0.0))[:2]
-
-    slope, variance = of(side)
+def _total(side: Side, name: str, slopes: dict[Side, dict[str, Slope]]) -> Slope:
+    """A side's slope: the mean over the pieces of its region, less that of its prior's mass."""
+    pieces, zero = [side, *side.cases], add_slopes([])
+    own = [slopes[piece].get(name, zero) for piece in pieces]
+    total = own[0]
     if side.cases:
-        pieces = [side, *side.cases]
-        log_ml, errors = (
+        log_ml, variance = (
             np.array([x.table.column(key)[0] for x in pieces]) for key in ("log_ml", "variance")
         )
-        own, variances = np.transpose([of(piece) for piece in pieces])
-        shares = np.exp(log_ml - np.logaddexp.reduce(log_ml))
-        slope = shares @ own
-        variance = shares**2 @ (variances + errors * (own - slope) ** 2)
-    lost, error = of(side.mass) if side.mass else (0.0, 0.0)
-    return slope - lost, variance + error
+        total = add_slopes(list(zip(shares := softmax(log_ml), own, strict=True)))
+        gaps = np.array([x.slope for x in own]) - total.slope
+        total = total._replace(further=total.further + (shares * gaps) ** 2 @ variance)
+    return add_slopes([(1, total), (-1, slopes[side.mass].get(name, zero))]) if side.mass else total
 
 
 def _list_rows(sides: Sequence[Side], names: Sequence[str]) -> list[_Row]:

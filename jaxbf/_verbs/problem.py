@@ -47,6 +47,9 @@ def set_up(
     take is flagged, not refused. With ``is_nested`` all are the first with some sites fixed, and
     share its programs.
     """
+    if job.method is None:
+        # Fresh proposals are quicker than a bridge from such draws.
+        sources = [x.model if isinstance(x, Fit) and x.is_proposed else x for x in sources]
     sides = [split_into_cases(job, x) for x in _trace(job, sources, columns, names, is_nested)]
     alike = grouped((p.cells for side in sides for p in side.parts), lambda cells: cells.density)
     job.expect_cells(

@@ -74,7 +74,9 @@ def savage_dickey(
         require_stated_priors(
             [Priors(m.name, m.describe_priors(), m.priors_from_data) for m in pair]
         )
-        fields = None if null.region else _from_ordinate(job, fit, null, list(values))
+        fields = (
+            None if null.region or fit.is_proposed else _from_ordinate(job, fit, null, list(values))
+        )
         if fields is None:
             fields = ratio_of(estimate(job, [fit, null]))
             fields["method"] += ", since the draws cannot give the ordinate"
@@ -88,7 +90,8 @@ def savage_dickey(
 def _null_of(fit: Fit, values: Mapping[str, Any]) -> Model:
     contrasts = [n for n in values if n not in fit.draws and re.search(r"[-+*/=[]", n)]
     sites = {name: value for name, value in values.items() if name not in contrasts}
-    null = fit.part.model.fix(**sites) if sites else fit.part.model
+    model = fit.model if fit.is_proposed else fit.part.model
+    null = model.fix(**sites) if sites else model
     for text in contrasts:
         if re.search("[<>]", text) or np.ndim(values[text]) or ("=" in text and values[text] != 0):
             raise ModelError(

@@ -5,6 +5,7 @@ estimates are extrapolated to a step of 0. That tends to the posterior mean of t
 derivative (Fisher's identity), but needs no gradient, and also counts the steps of a density.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +22,41 @@ _CORRECTION = (_INNER - _OUTER) / 15
 
 
 class Slope(NamedTuple):
-    """A derivative, the variance of its estimate, and the posterior sd of the log joint's own."""
+    """An estimate of a derivative.
+
+    Attributes
+    ----------
+    terms : (segment,)
+        Each segment's part in its error.
+    further
+        The variance that those do not show.
+    spread
+        The posterior standard deviation of the log joint's own derivative.
+    """
 
     slope: Array
-    variance: Array
+    terms: Array
+    further: Array
     spread: Array
+
+    @property
+    def variance(self) -> Array:
+        return self.further + (variance_of_sum(self.terms[None]) if len(self.terms) > 1 else 0)
+
+
+def add_slopes(parts: Sequence[tuple[Array, Slope]]) -> Slope:
+    """A weighted sum. Where segments come from the same random numbers, their errors cancel."""
+    length = max((len(own.terms) for _, own in parts), default=0)
+    total = Slope(0.0, np.zeros(length), 0.0, 0.0)
+    for weight, own in parts:
+        xp = namespace(own.terms)
+        total = Slope(
+            total.slope + weight * own.slope,
+            total.terms + weight * xp.pad(own.terms, (0, length - len(own.terms))),
+            total.further + weight**2 * own.further,
+            xp.maximum(total.spread, own.spread),
+        )
+    return total
 
 
 def slope(log_weights: Array, changes: Array, step: Array) -> Slope:
@@ -45,5 +76,5 @@ def slope(log_weights: Array, changes: Array, step: Array) -> Slope:
     scores, weights = xp.tensordot(stencil, changes, 1), xp.exp(log_weights)
     spread = xp.sqrt(xp.sum(weights * (scores - xp.sum(weights * scores)) ** 2))
     # The whole correction is counted as error too, which covers what it leaves.
-    variance = variance_of_sum(xp.sum(terms, axis=1)[None]) + (_CORRECTION @ log_ratios / step) ** 2
-    return Slope(stencil @ log_ratios, variance, spread)
+    further = (_CORRECTION @ log_ratios / step) ** 2
+    return Slope(stencil @ log_ratios, xp.sum(terms, axis=1), further, spread)

@@ -105,7 +105,8 @@ def draw_lines(
         )
     layers.append(layer := _Layer(frame, x, others, titles[1], label, extras=extras or {}))
     every = pd.concat([own.frame.assign(_x=own.frame[own.x]) for own in layers])
-    places, height = places_on(ax, "x", every["_x"])[-len(frame) :], np.asarray
+    places = places_on(ax, "x", every["_x"])[-len(frame) :]
+    height: Any = np.asarray
     if "bf" in frame:
         was_logarithmic = ax.get_yscale() == "log"
         height = ratio_axis(ax, "y", every["log_ml"].to_numpy(), 1.96 * every["mcse"].to_numpy())
@@ -114,8 +115,6 @@ def draw_lines(
     else:
         ax.ticklabel_format(axis="y", useOffset=False)
     _draw(ax, layer, places, height, is_scale(every["_x"]), sum(len(own.lines) for own in layers))
-    if "bf" in frame and len(layers) == 1:
-        ax.axhline(height(0.0), **EVEN_ODDS)
     ax.grid(axis="y", color="0.9", lw=0.6)
     ax.set_axisbelow(True)
     is_one = len({own.subject for own in layers}) == 1 and titles[1]
@@ -162,6 +161,8 @@ def _draw(
             ax.vlines(at, low, high, color=colour, lw=1.2)
         values = values if isinstance(values, tuple) else (values,)
         layer.lines[", ".join(v if isinstance(v, str) else brief(v) for v in values)] = line
+    if "bf" in frame and not num_earlier:
+        ax.axhline(height(0.0), **EVEN_ODDS)
     if (flagged := ~frame["reliable"].to_numpy()).any():
         # A cell with no estimate at all is marked on the floor.
         heights = np.where(np.isfinite(logs), height(logs), ax.get_ylim()[0])

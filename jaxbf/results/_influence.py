@@ -81,8 +81,12 @@ class Influence(Estimate):
 
     def _report(self) -> Report:
         table: Any = self.to_frame().drop(columns="problems")
-        formats = {"value": brief, "slope": "{:.4g}".format, "mcse": "{:.2g}".format}
-        formats["elasticity"] = lambda x: "" if np.isnan(x) else f"{x:+.2f}"
+        formats: dict[str, Any] = {
+            "value": brief,
+            "slope": "{:.4g}".format,
+            "mcse": "{:.2g}".format,
+        }
+        formats["elasticity"] = lambda x: "" if np.isnan(x) else f"{round(x, 2) + 0:.2f}"
         for name, text_fn in formats.items():
             table[name] = table[name].map(text_fn)
         table["reliable"] = np.where(self.reliable, "yes", "NO")

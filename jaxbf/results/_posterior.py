@@ -130,6 +130,7 @@ class Posterior(Result):
         facts = [
             *((key, text) for key, text in about.items() if not self.name.startswith(text)),
             ("draws", f"{num_chains} chains of {num_draws:,}, {seed}"),
+            *[("sampler", self.diagnostics.get("sampler", ""))] * ("sampler" in self.diagnostics),
             ("quantities", f"{len(table):,}{rest}"),
             ("divergences", f"{self.diverging.sum():,}"),
             *facts_on_modes(self.diagnostics),

@@ -73,8 +73,8 @@ def find_regions(
     starts, regions = np.flatnonzero(np.diff(is_sound)) + 1, []
     for start, stop in itertools.pairwise([0, *starts, len(values)]):
         if not is_sound[start]:
-            ends = values[[max(start - 1, 0), min(stop, len(values) - 1)]]
-            regions.append(Region(*ends.tolist(), UNRELIABLE))
+            low, high = values[[max(start - 1, 0), min(stop, len(values) - 1)]].tolist()
+            regions.append(Region(low, high, UNRELIABLE))
             continue
         own = slice(start, stop)
         regions += _divide(values[own], log_bf[own], mcse[own], limit, is_log)

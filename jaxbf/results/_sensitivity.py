@@ -132,7 +132,10 @@ class Sensitivity(Estimate):
         names, values = self.grid[self._lead] if self._lead else [""], self.grid[key]
         arrays: Any = self.log_bf, self.mcse, self.reliable
         curves = zip(names, *(own.reshape(-1, len(values)) for own in arrays), strict=True)
-        return {name: find_regions(values, *curve, limit) for name, *curve in curves}
+        return {
+            name: find_regions(values, log_bf, mcse, reliable, limit)
+            for name, log_bf, mcse, reliable in curves
+        }
 
     def _hypotheses(self, curve: str) -> dict[str, str]:
         """What each conclusion of a curve speaks for."""

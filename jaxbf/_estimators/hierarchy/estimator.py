@@ -33,7 +33,7 @@ _COMMON_STREAM = 2**34
 
 
 @dataclass(eq=False)
-class _Sampler:
+class Sampler:
     """A cell's proposals and how to draw. It is no pytree, and so stays whole in a block."""
 
     proposals: list[Proposal]
@@ -110,7 +110,7 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
 
 # Trouble comes back as NaN, as it does from a compiled program.
 @np.errstate(all="ignore")
-def _fit(job: Job, cell: Cells, chains: Any, seed: int) -> tuple[Chains, _Sampler]:
+def _fit(job: Job, cell: Cells, chains: Any, seed: int) -> tuple[Chains, Sampler]:
     """One cell's chains, which are moved to any modes that the search missed, and its sampler."""
     structure = structure_of(job, cell)
     climbs = chains.climbs
@@ -128,17 +128,24 @@ def _fit(job: Job, cell: Cells, chains: Any, seed: int) -> tuple[Chains, _Sample
         job.searched.add(cell.density)
     drafts = job.drafts.setdefault(cell.density, []) if job.shares_noise else []
     proposals = fit_proposals(targets[0], modes, climbs.centre, seed, drafts) if is_sure else []
-    return chains, _Sampler(proposals, seed)
+    return chains, Sampler(proposals, seed)
+
+
+def weighted_draws(
+    job: Job, cell: Cells, sampler: Sampler, number: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The (draw, n, dim) positions of a numbered batch, and their (draw, n) log weights."""
+    points, log_density = sampler.draw(number)
+    heights = job.programs.log_joint(cell, points.reshape(-1, cell.density.dim))
+    return points, heights.reshape(log_density.shape) - log_density
 
 
 def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step:
     # A draw is one of the other parameters, with all the effects that were drawn there.
     count, density, found = policy.DRAWS_AT_ONCE, block.cells.density, []
     for at in np.flatnonzero(block.active):
-        sampler, old = state.sampler[at], state.log_weights[at]
-        points, log_density = sampler.draw(len(old))
-        heights = job.programs.log_joint(block.cells.take([at]), points.reshape(-1, density.dim))
-        new = heights.reshape(log_density.shape) - log_density
+        old = state.log_weights[at]
+        points, new = weighted_draws(job, block.cells.take([at]), state.sampler[at], len(old))
         found.append(
             (np.vstack([old, new]) if len(old) else new, points.reshape(-1, SEGMENT, density.dim))
         )

@@ -165,6 +165,13 @@ FEW_LEVELS, CONFOUNDED_SHARE = 16, 2e-3
 those, and the gradient of its variance takes several draws."""
 NEGLIGIBLE_SKEW = 0.1
 """The variance of the log weights that the skew of the effects may add, and be left alone."""
+MIN_METROPOLIS_WORK = 2**17
+"""The operations in a density from which `fit` proposes the effects, since NUTS takes minutes."""
+METROPOLIS_EFFICIENCY, MAX_METROPOLIS_THINNING, METROPOLIS_WARM_UP = 0.25, 8, 32
+"""Its chains are thinned until each step has so many effective proposals, unless that takes more
+than so many; and the steps that they discard."""
+METROPOLIS_STREAM = 2**33
+"""Its random numbers, which no estimator uses."""
 
 
 def max_misfit(num_levels: int) -> float:
@@ -228,3 +235,17 @@ MIN_ORDINATE_ESS, MIN_ORDINATE_EFFICIENCY, MAX_ORDINATE_TAIL_INDEX = 400, 0.4, 0
 """Strict, since only the full model is sampled: uneven terms suggest a tail not yet seen."""
 MAX_ORDINATE_DRAWS = 16_384
 """Bridging both models costs less than more further draws than this."""
+
+
+# --- Derivatives in the inputs ---
+
+FIRST_STEP = 0.08
+"""Of an input's size. It is long enough for some draws to show a bound that the input moves."""
+MAX_STEP_EFFECT = 0.3
+"""The spread of the log weights that a step may cause, at which they are still nearly even."""
+MAX_STEP_CUTS, INVALID_STEP_CUT = 8, 8
+"""The tries at a step, and how many times shorter it gets if the model cannot take its end."""
+MAX_JUMP = 2.0
+"""Beyond a larger jump of the log density there are too few draws to reweight."""
+NEGLIGIBLE_WEIGHT = 1e-6
+"""Draws with so much less than the mean weight lie where the density may overflow."""
