@@ -9,7 +9,7 @@ bias and coverage use one cell of each grid, so that runs are independent, and e
 wrong. With --generated, every run is of a new problem from a family of hard ones, by the default
 method. One that takes over a minute counts as flagged. The library was tuned on seeds below 1,000.
 With --mixed, the runs are of a mixed model of each family: its marginal likelihood, and one Bayes
-factor or a curve of them, whose two models share their random numbers.
+factor, a curve of them or its slope, whose two models share their random numbers.
 
 The exit status says whether the targets were met.
 """
@@ -38,9 +38,10 @@ METHODS = {
     "Savage-Dickey": None,
     "reweighted": None,
     "reweighted bridge": bf.Bridge(),
+    "influence": None,
 }
 MIXED, MIXED_WIDTHS = (
-    ("formula", "by hand", "shared ratio", "shared curve"),
+    ("formula", "by hand", "shared ratio", "shared curve", "shared slope"),
     np.geomspace(0.03, 3, 12),
 )
 # Where the default is importance sampling.
@@ -52,6 +53,11 @@ def truth(name, width=1.0):
     return CASES[name].log_ml(width)
 
 
+def _slope(log_fn):
+    """The derivative at a width of 1."""
+    return (log_fn(1.002) - log_fn(0.998)) / 0.004
+
+
 def _run_mixed(family, method, seed):
     """The result, its errors, and the cell to judge coverage by."""
     # The families have like models, in which one seed would give like errors.
@@ -60,6 +66,9 @@ def _run_mixed(family, method, seed):
     if method in ("formula", "by hand"):
         result = bf.marginal_likelihood(model, seed=seed)
         return result, result.log_ml - exact_mixed.log_ml(family, 1), 0
+    if method == "shared slope":
+        result = bf.influence(model, model.fix(slope=0), seed=seed)
+        return result, result.slope - _slope(functools.partial(exact_mixed.log_ml, family)), 0
     widths = MIXED_WIDTHS if method == "shared curve" else [1.0]
     truth = [exact_mixed.log_ml(family, w) - exact_mixed.log_ml(family, 0) for w in widths]
     result = bf.sensitivity(model, model.fix(slope=0), grid={"width": widths}, seed=seed)
@@ -77,6 +86,9 @@ def run_once(name, method, seed):
         elif method == "Savage-Dickey":
             result = bf.savage_dickey(bf.fit(model, seed=seed), case.null, seed=seed)
             errors = result.log_bf - log_ml + case.null_log_ml
+        elif method == "influence":
+            result = bf.influence(model, inputs="width", seed=seed)
+            errors = result.slope - _slope(functools.partial(truth, name))
         elif method.startswith("reweighted"):
             result = bf.sensitivity(
                 model, grid={"width": WIDTHS}, method=METHODS[method], seed=seed

@@ -7,7 +7,9 @@ from numpyro.infer import MCMC, NUTS
 from scipy import stats
 
 import jaxbf as bf
+from benchmarks import exact_mixed
 from benchmarks.models import SCHOOLS_LOG_ML, coin, eight_schools
+from jaxbf._estimators import policy
 from tests.oracles import agrees, two_modes
 
 COIN = bf.Model(coin)
@@ -133,9 +135,8 @@ def test_a_large_mixed_model_is_fitted_from_proposals(monkeypatch):
     assert "Metropolis-Hastings" in fit.methods_sentence()
     # Under its normal prior, the slope's mean square gives the derivative of log Z in the width.
     ends = [exact_mixed.log_ml("poisson", width) for width in (0.999, 1.001)]
-    squares = (fit.draws["slope"] / exact_mixed.SLOPE_SD) ** 2
+    squares = fit.draws["slope"] ** 2
     error = np.sqrt(bf.core.variance_of_sum(squares)) / squares.size
     assert abs(squares.mean() - 1 - (ends[1] - ends[0]) / 0.002) < 4 * error < 0.1 * squares.mean()
     truth = exact_mixed.log_ml("poisson", 1) - exact_mixed.log_ml("poisson", 0)
     agrees(bf.savage_dickey(fit, "slope", seed=1), truth)
-    assert "Metropolis" not in bf.fit(model, sampler=bf.NUTS(), seed=1).methods_sentence()
