@@ -9,7 +9,8 @@ bias and coverage use one cell of each grid, so that runs are independent, and e
 wrong. With --generated, every run is of a new problem from a family of hard ones, by the default
 method. One that takes over a minute counts as flagged. The library was tuned on seeds below 1,000.
 With --mixed, the runs are of a mixed model of each family: its marginal likelihood, and one Bayes
-factor, a curve of them or its slope, whose two models share their random numbers.
+factor, a curve of them or its slope, whose two models share their random numbers. With
+"two curves", the grid changes both models.
 
 The exit status says whether the targets were met.
 """
@@ -41,7 +42,7 @@ METHODS = {
     "influence": None,
 }
 MIXED, MIXED_WIDTHS = (
-    ("formula", "by hand", "shared ratio", "shared curve", "shared slope"),
+    ("formula", "by hand", "shared ratio", "shared curve", "two curves", "shared slope"),
     np.geomspace(0.03, 3, 12),
 )
 # Where the default is importance sampling.
@@ -67,11 +68,13 @@ def _run_mixed(family, method, seed):
         result = bf.marginal_likelihood(model, seed=seed)
         return result, result.log_ml - exact_mixed.log_ml(family, 1), 0
     if method == "shared slope":
-        result = bf.influence(model, model.fix(slope=0), seed=seed)
+        result = bf.influence(model, model.fix(slope=0), inputs="width", seed=seed)
         return result, result.slope - _slope(functools.partial(exact_mixed.log_ml, family)), 0
-    widths = MIXED_WIDTHS if method == "shared curve" else [1.0]
-    truth = [exact_mixed.log_ml(family, w) - exact_mixed.log_ml(family, 0) for w in widths]
-    result = bf.sensitivity(model, model.fix(slope=0), grid={"width": widths}, seed=seed)
+    widths = [1.0] if method == "shared ratio" else MIXED_WIDTHS
+    share = 2.0 if method == "two curves" else 0
+    other = model.with_inputs(share=share) if share else model.fix(slope=0)
+    truth = [exact_mixed.log_ml(family, w) - exact_mixed.log_ml(family, share * w) for w in widths]
+    result = bf.sensitivity(model, other, grid={"width": widths}, seed=seed)
     return result, result.log_bf - truth, seed % len(widths)
 
 

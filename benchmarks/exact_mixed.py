@@ -62,11 +62,11 @@ def responses(family):
 
 
 def by_hand(family):
-    """y ~ x + (1 | group) in NumPyro, where no quadrature is used."""
+    """y ~ x + (1 | group) in NumPyro, where no quadrature is used. ``share`` scales the width."""
 
-    def model(width=1.0):
+    def model(width=1.0, share=1.0):
         intercept = numpyro.sample("intercept", dist.Normal(0, 1))
-        slope = numpyro.sample("slope", dist.Normal(0, width))
+        slope = numpyro.sample("slope", dist.Normal(0, share * width))
         sd = numpyro.sample("sd", dist.HalfNormal(1))
         z = numpyro.sample("z", dist.Normal().expand([NUM_GROUPS]))
         eta = intercept + sd * z[GROUP] + slope * np.tile(X, NUM_GROUPS)

@@ -18,6 +18,7 @@ from jaxbf._model import trace_models
 from tests.oracles import agrees
 
 METHOD = "importance sampling from a linear mixed model"
+QUICKEST = "bernoulli", "shared ratio"
 RNG = np.random.default_rng(1)
 SUBJ, ITEM = np.indices((20, 20)).reshape(2, -1)[:, RNG.random(400) < 0.4]
 X = RNG.choice([-0.5, 0.5], len(SUBJ))
@@ -110,6 +111,27 @@ def test_a_curve_of_ratios(size, share_draws, tmp_path):
     np.testing.assert_array_equal([saved.log_bf, saved.mcse], [curve.log_bf, curve.mcse])
 
 
+@pytest.mark.parametrize("size", [3, 30])
+def test_a_grid_that_changes_both_models(size, tmp_path):
+    model, widths = exact_mixed.by_hand("poisson"), np.geomspace(0.05, 2, size)
+    wider = model.with_inputs(share=2.0)
+    curve = bf.sensitivity(model, wider, grid={"width": widths}, checkpoint=tmp_path, seed=1)
+    own, theirs = (np.array([exact_mixed.log_ml("poisson", k * w) for w in widths]) for k in (1, 2))
+    agrees(curve, own - theirs)
+    errors = [side["mcse"] for side in curve.diagnostics.values()]
+    assert np.all(np.abs(curve.log_ml - own) < 4 * errors[0])
+    assert np.median(curve.mcse / np.hypot(*errors)) < 0.5
+    np.testing.assert_array_equal(bf.load(tmp_path).mcse, curve.mcse)
+
+
+def test_a_side_with_fewer_cells_than_the_other():
+    model, grid = exact_mixed.by_hand("poisson"), {"width": [0.1, 0.3, 1], "share": [1, 1.5, 2]}
+    fewer = bf.Model(functools.partial(lambda fn, width=1.0: fn(width), model.fn))
+    log_ml = np.vectorize(functools.partial(exact_mixed.log_ml, "poisson"))
+    truth = log_ml(np.array(grid["width"]))[:, None] - log_ml(np.outer(*grid.values()))
+    agrees(bf.sensitivity(fewer, model, grid=grid, seed=1), truth)
+
+
 def test_a_curve_of_marginal_likelihoods():
     widths = np.geomspace(0.05, 5, 30)
     curve = bf.sensitivity(bf.Model(crossed), grid={"effect_sd": widths}, seed=1)
@@ -176,9 +198,9 @@ def test_chains_that_take_over_start_from_the_marginal_modes():
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        pytest.param(family, method, marks=[pytest.mark.slow] * (family != "bernoulli" or is_dear))
+        pytest.param(family, method, marks=[pytest.mark.slow] * ((family, method) != QUICKEST))
         for family in exact_mixed.FAMILIES
-        for method, is_dear in zip(calibration.MIXED, (True, True, False, True), strict=True)
+        for method in calibration.MIXED
     ],
 )
 def test_error_bars_are_honest(family, method):

@@ -92,10 +92,15 @@ class Denominator(NamedTuple):
         """Of some cells' log ratios to this, from their variances and their common terms."""
         if self.log_weights is None or not influence.size:
             return variance + self.variance
-        own = weight_influence(self.log_weights)
-        size = max(len(own), influence.shape[1])
-        gaps = np.pad(influence, ((0, 0), (0, size - influence.shape[1]))) - np.pad(
-            own, (0, size - len(own))
-        )
-        others = np.maximum(variance - np.sum(influence**2, axis=1), 0)
-        return np.sum(gaps**2, axis=1) * size / (size - 1) + others
+        own = weight_influence(self.log_weights)[None]
+        return variance_of_difference(variance, influence, np.sum(own**2), own)
+
+
+def variance_of_difference(
+    first: Any, first_terms: np.ndarray, second: Any, second_terms: np.ndarray
+) -> np.ndarray:
+    """Of two estimates, from the variance of each and its (cell, column) common terms."""
+    size = max(first_terms.shape[1], second_terms.shape[1])
+    own, other = (np.pad(x, ((0, 0), (0, size - x.shape[1]))) for x in (first_terms, second_terms))
+    rests = (np.maximum(v - np.sum(x**2, axis=1), 0) for v, x in ((first, own), (second, other)))
+    return np.sum((own - other) ** 2, axis=1) * size / max(size - 1, 1) + sum(rests)

@@ -125,21 +125,29 @@ class Mixture:
             result = core.reweight(weights, self._membership, self._portions)
         return result._replace(influence=result.influence @ self._errors.columns)
 
-    def reweight(self, targets: Cells, cells: np.ndarray | None = None) -> PooledCells:
-        """Estimates for some targets.
+    def reweight(self, targets: Cells) -> PooledCells:
+        """Estimates for some targets."""
+        return self.reweight_with_terms(targets, None)[0]
 
-        ``cells`` are their numbers, if they are among those that the mixture was made for. Then
-        anchors get their reconciled constants.
+    def reweight_with_terms(
+        self, targets: Cells, cells: np.ndarray | None
+    ) -> tuple[PooledCells, np.ndarray]:
+        """Estimates, and the (cell, column) terms of their errors that shared numbers cause.
+
+        ``cells`` are the targets' numbers, if they are among those that the mixture was made for.
+        Then anchors get their reconciled constants.
         """
         step = self._job.programs.chunk(len(self._segments))
         pieces = []
         for start in range(0, targets.size, step):
             rows = np.arange(start, min(start + step, targets.size))
-            pieces.append(
-                self._reweight(targets.take(rows), None if cells is None else cells[rows])
+            found, terms = self._reweight(
+                targets.take(rows), None if cells is None else cells[rows]
             )
+            pieces.append((*found, terms[:, :0] if cells is None else terms))
             self._job.report()
-        return PooledCells(*map(np.concatenate, zip(*pieces, strict=True)))
+        *fields, terms = map(np.concatenate, zip(*pieces, strict=True))
+        return PooledCells(*fields), terms
 
     def reweight_roughly(self, targets: Cells, anchors: np.ndarray) -> np.ndarray:
         """Log sums of weights over a segment's worth of these anchors' draws; NaN at a wall."""
@@ -153,7 +161,7 @@ class Mixture:
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.where(finite, weights.log_peak + np.log(weights.total), np.nan)[:, 0]
 
-    def _reweight(self, targets: Cells, cells: np.ndarray | None) -> PooledCells:
+    def _reweight(self, targets: Cells, cells: np.ndarray | None) -> tuple[PooledCells, np.ndarray]:
         weights, finite = self._job.programs.weigh_cells(
             targets, self._segments, self._log_mixture, self._is_relative
         )
@@ -183,7 +191,7 @@ class Mixture:
             parts = parts * (variance / alone)[:, None]
         tension = np.max((share > policy.MIN_RELIANCE) * self._tension, axis=1)
         own_variance = np.sum(own**2, axis=1)
-        return PooledCells(
+        found = PooledCells(
             log_ml,
             variance,
             alone,
@@ -194,6 +202,7 @@ class Mixture:
             covered,
             tension,
         )
+        return found, influence[:, self._errors.common].copy()
 
 
 def _normalised(anchor: KeptDraws) -> np.ndarray:

@@ -57,12 +57,15 @@ class Pool:
         self._is_spent = False
         self._state: Any = None
         self._scouts = np.zeros(0, int)
-        if share_draws:
-            self._places = ranks(part, np.arange(size))
-            self._add(landmarks(self._places))
-            self._scouts = self._spread(np.arange(size), policy.NUM_SCOUTS)
-        else:
-            self._add(np.arange(size))
+        self._terms = np.zeros((0, 0))
+        self._places = ranks(part, np.arange(size)) if share_draws else np.zeros((size, 0))
+        self._first_anchors()
+
+    def _first_anchors(self) -> None:
+        cells = np.arange(len(self.sampled))
+        self._add(landmarks(self._places) if self._share_draws else cells)
+        if self._share_draws:
+            self._scouts = self._spread(cells, policy.NUM_SCOUTS)
 
     @property
     def worst(self) -> float:
@@ -74,16 +77,17 @@ class Pool:
     def update(self) -> None:
         """Take in what the anchors have gathered since the last round."""
         anchors, cells, rows = self.anchors, np.flatnonzero(self.sampled), self.rows[self.sampled]
-        watched = np.append(rows, self.denominator.rows) if self.denominator else rows
+        watched = self._watched()
         state = anchors.cost[watched].tobytes(), anchors.num_draws[watched].tobytes()
         if state == self._state:
             return
         self._state, self._uncovered[cells] = state, False
         for name, column in self.columns.items():
             column[cells] = anchors.column(name)[rows]
-        self.variance[cells], below = self.columns["variance"][cells], self._below()
-        if below is not None:
-            for cell, own in zip(cells, map(anchors.log_weights, rows), strict=True):
+        self.variance[cells] = self.columns["variance"][cells]
+        for cell in cells.tolist() if self.job.shares_noise else ():
+            if (below := self._anchor_below(cell)) is not None:
+                own = anchors.log_weights(self.rows[cell])
                 self.variance[cell] = below.lone_ratio_variance(self.variance[cell], own)
         self.problems = {cell: own for cell, own in self.problems.items() if not self.sampled[cell]}
         self.problems |= {int(cells[at]): own for at, own in anchors.problems(rows).items()}
@@ -93,7 +97,7 @@ class Pool:
             sound = {
                 c: anchors.kept(self.rows[c]) for c in cells[~anchors.is_flagged[rows]].tolist()
             }
-            below = below and below.in_rows(SEGMENT)
+            below = (below := self._below()) and below.in_rows(SEGMENT)
             self._mixture = Mixture(self.job, self.part.cells, sound, below) if sound else None
             self._surveyed = False
             self._look()
@@ -119,12 +123,26 @@ class Pool:
             paired = []
         return self.anchors.want_as_many(np.array([*paired, rows[-1]]), rows[:-1])
 
-    def _below(self) -> Denominator | None:
-        """The denominator's estimate, if there is a sound one."""
-        if self.denominator is None or self.anchors.is_flagged[row := self.denominator.rows[0]]:
+    def _watched(self) -> np.ndarray:
+        """The anchors that the estimates depend on."""
+        rows = self.rows[self.sampled]
+        return np.append(rows, self.denominator.rows) if self.denominator else rows
+
+    def _estimate_of(self, row: int) -> Denominator | None:
+        if self.anchors.is_flagged[row]:
             return None
         log_ml, variance = (self.anchors.column(name)[row] for name in ("log_ml", "variance"))
-        found = Denominator(log_ml, variance, self.anchors.log_weights(row))
+        return Denominator(log_ml, variance, self.anchors.log_weights(row))
+
+    def _anchor_below(self, cell: int) -> Denominator | None:
+        """The estimate that an anchor is divided by."""
+        return self._below()
+
+    def _below(self) -> Denominator | None:
+        """The denominator's estimate, if there is a sound one."""
+        found = self.denominator and self._estimate_of(self.denominator.rows[0])
+        if found is None:
+            return None
         own = map(self.anchors.log_weights, self.rows[self.sampled])
         sizes = [0 if weights is None else weights.size for weights in own]
         return found.first(max(sizes)) if all(sizes) else found
@@ -233,7 +251,7 @@ class Pool:
         if self._mixture is None:
             self._uncovered[cells] = True
             return None
-        pooled = self._mixture.reweight(self.part.cells.take(cells), cells)
+        pooled, self._terms = self._mixture.reweight_with_terms(self.part.cells.take(cells), cells)
         pooled.covered[self._miss_a_mode(self._mixture, cells, pooled)] = False
         for name, values in _columns(pooled).items():
             if name != "route":

@@ -137,7 +137,7 @@ class Side:
             if model is part.model and not number and policy.may_draw_effects(*settings):
                 model = model.expanded(density.centred)
             if model is not part.model and not isinstance(self.source, Fit):
-                (part,) = part.for_model(model, part.switchable)
+                part = part.in_form(model)
                 job.stand_ins.add(part.cells.density)
             self._stand_ins[index, number] = part
         return self._stand_ins[index, number]
@@ -149,7 +149,7 @@ class Side:
         if is_other and (cells.density.has_quadrature or structure_of(self._job, cells)):
             return self.stand_in(index)
         if sites := part.cells.density.centred & self.table.non_centred:
-            (self.parts[index],) = part.for_model(part.model.non_centring(sites), part.switchable)
+            self.parts[index] = part.in_form(part.model.non_centring(sites))
             # A fit's draws missed the neck.
             self.source = self.model
         return self.parts[index]

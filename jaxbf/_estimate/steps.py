@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxbf._estimate import loop
 from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.mixture import prepare_reweighting
+from jaxbf._estimate.pairing import Follower, PairedPool, counterpart
 from jaxbf._estimate.plan import Task, divide_pool, plan_pass, share_budget
 from jaxbf._estimate.pool import Pool
 from jaxbf._estimate.proportions import list_modes
@@ -108,6 +109,7 @@ class _Solver:
             is_late = False
             try:
                 with self.job.clock.enforced():
+                    self._put_denominator_last()
                     for step in self.steps:
                         self._take(step, lambda: self.journal.claim(next(tickets)), owned)  # noqa: B023
             except OutOfTime:
@@ -119,6 +121,24 @@ class _Solver:
             self.number += 1
             self.steps = plan_pass(self.job, self.sides, self.number, self.share_draws)
 
+    def _put_denominator_last(self) -> None:
+        """If its cells will be sampled beside the numerators', its own steps find nothing to do."""
+        below = self.against
+        if below is None or self.sides[below].table.size == 1:
+            return
+        others, own = (
+            [tasks for step in self.steps if (tasks := [t for t in step if (t.side == below) == x])]
+            for x in (False, True)
+        )
+        if others and all(map(self._can_pair, others)):
+            self.steps, self.frugal = others + own, set()
+
+    def _counterpart(self, task: Task) -> Task | None:
+        """The cells of a denominator that varies, which can be paired with a numerator's."""
+        if self.against in (None, task.side) or self.sides[self.against].table.size == 1:
+            return None
+        return counterpart(task, self.sides[task.side], self.sides[self.against], self.against)
+
     def _take(self, step: list[Task], claim_fn: Callable[[], bool], owned: list) -> None:
         """Do this process's part of a step: perhaps its anchors, and some of its blocks."""
         focused, blocks = [], []
@@ -129,7 +149,8 @@ class _Solver:
             blocks += [(at, task._replace(cells=cells)) for cells in rest if claim_fn()]
         is_mine = claim_fn() or (step is self.steps[0] and self.number == 0)
         mine = [*focused * is_mine, *(block for _, block in blocks)]
-        owned += [(task.side, self._numbers(task)) for task in mine]
+        followed = filter(None, map(self._counterpart, focused * is_mine))
+        owned += [(task.side, np.unique(self._numbers(task))) for task in [*mine, *followed]]
         if not any(map(self._is_open, mine)):
             return
         margins = [
@@ -141,7 +162,7 @@ class _Solver:
         for at, block in blocks:
             if self._is_open(block):
                 cells = self.sides[block.side].part_to_sample(block.part).cells.take(block.cells)
-                self._enter(block, pools[at].reach(cells, self._allowed(block.side, {}, pools[at])))
+                self._enter(block, pools[at].reach(cells, self._allowed(block.side, {})))
                 self.journal.end_step()
 
     def _numbers(self, task: Task) -> np.ndarray:
@@ -152,21 +173,26 @@ class _Solver:
         return bool(np.any((table.passes[cells] <= self.number) & ~table.done[cells]))
 
     def _enter(self, task: Task, entry: Entry, is_final: bool = True) -> None:
-        table, cells = self.sides[task.side].table, self._numbers(task)
-        entry = entry._replace(
+        # A denominator's cell may have been sampled beside several of the numerator's.
+        table, numbers = self.sides[task.side].table, self._numbers(task)
+        cells, first = np.unique(numbers, return_index=True)
+        kept = {at for at in entry.problems if first[np.searchsorted(cells, numbers[at])] == at}
+        entry = Entry(
             cells=cells,
             passes=np.full(len(cells), self.number + 1),
-            problems={int(cells[at]): own for at, own in entry.problems.items()},
+            done=entry.done[first],
+            values=entry.values[:, first],
+            problems={int(numbers[at]): entry.problems[at] for at in sorted(kept)},
             non_centred=tuple(sorted(table.non_centred)),
         )
         self.job.report_cells(table.enter(entry))
         if is_final:
             self.journal.record(task.side, entry)
 
-    def _allowed(self, side: int, worst: dict[int, float], pool: Pool) -> float:
+    def _allowed(self, side: int, worst: dict[int, float]) -> float:
         """A side's share of the variance, and what frugal sides leave of theirs."""
         if self.job.shares_noise:
-            return self.budget * self.ratio_share if pool.denominator else math.inf
+            return math.inf if side == self.against else self.budget * self.ratio_share
         return self.shares[side] + sum(
             max(self.shares[at] - worst.get(at, self.sides[at].table.worst), 0)
             for at in self.frugal
@@ -200,6 +226,7 @@ class _Solver:
         self.job.shares_noise, self.job.drafts = self._can_pair(tasks), {}
         self.job.is_pooling = bool(self.pool_fn) or any(task.is_pooled for task in tasks)
         below = self.against if self.job.shares_noise else None
+        below = None if below is None or self.sides[below].table.size > 1 else below
         if below is not None and all(task.side != below for task in tasks):
             # The denominator is done, but only to what its own step's ratios needed.
             tasks, margins = [*tasks, Task(below, 0, np.arange(1), False)], [*margins, 1]
@@ -220,7 +247,7 @@ class _Solver:
         except Funnel as funnel:
             # Non-centring may lead to the same density again, which then stands in for nothing.
             self.job.stand_ins.discard(funnel.density)
-            for task, pool in zip(tasks, pools, strict=True):
+            for task, pool in self._with_followers(tasks, pools):
                 if pool.part.cells.density is funnel.density:
                     self.sides[task.side].change_form(funnel.sites)
             return None
@@ -228,22 +255,34 @@ class _Solver:
         return pools
 
     def _can_pair(self, tasks: list[Task]) -> bool:
-        """Whether the numerators' cells can share their random numbers with a lone denominator."""
-        if (below := self.against) is None:
+        """Whether the numerators' cells can share their random numbers with the denominator's."""
+        if (below := self.against) is None or not self.sides[below].parts:
             return False
-        if self.sides[below].table.size > 1 or not self.sides[below].parts:
-            return False
-        parts = [(task.side, task.part) for task in tasks if task.side != below]
+        parts, theirs = (
+            [(task.side, task.part) for task in tasks if task.side != below],
+            [(below, 0)],
+        )
+        if self.sides[below].table.size > 1:
+            found = list(map(self._counterpart, tasks))
+            if not all(found):
+                return False
+            theirs = [(below, own.part) for own in found if own]
         # The group effects are looked for once in a density, best where no site is idle.
-        order = sorted([*parts, (below, 0)], key=lambda own: len(self.sides[own[0]].model.fixed))
+        order = sorted([*parts, *theirs], key=lambda own: len(self.sides[own[0]].model.fixed))
         return bool(parts) and all(self._estimator(*own) == "hierarchy" for own in order)
 
     def _estimator(self, side: int, part: int) -> str:
         cells, source = self.sides[side].part_to_sample(part).cells, self.sides[side].source
         return loop.first_estimator(self.job, cells, isinstance(source, Fit))
 
-    def _enter_pools(self, tasks: list[Task], pools: list[Pool], is_final: bool) -> None:
+    def _with_followers(self, tasks: list[Task], pools: list[Pool]) -> Iterator[tuple[Task, Pool]]:
         for task, pool in zip(tasks, pools, strict=True):
+            yield task, pool
+            if isinstance(pool, PairedPool) and (other := self._counterpart(task)):
+                yield other, pool.follower
+
+    def _enter_pools(self, tasks: list[Task], pools: list[Pool], is_final: bool) -> None:
+        for task, pool in self._with_followers(tasks, pools):
             self._enter(task, pool.entry(), is_final)
             if self.sides[task.side].table.size == 1:
                 anchors, row = pool.anchors, pool.rows[0]
@@ -251,7 +290,7 @@ class _Solver:
                     modes = list_modes(self.job, pool.part.cells, anchors, row)
                 self.sides[task.side].table.details = anchors.diagnostics(row) | modes
 
-    def _pool(self, anchors: Anchors, task: Task) -> Pool:
+    def _pool(self, anchors: Anchors, task: Task, kind: type[Pool] = Pool) -> Pool:
         job, side = self.job, self.sides[task.side]
         whole = side.part_to_sample(task.part)
         part, fit = whole.only(task.cells), side.source if isinstance(side.source, Fit) else None
@@ -269,7 +308,11 @@ class _Solver:
         )
         if self.pool_fn:
             return self.pool_fn(side, anchors, part, add_fn)
-        return Pool(anchors, part, add_fn, task.is_pooled)
+        if job.shares_noise and (other := self._counterpart(task)):
+            return PairedPool(
+                anchors, part, add_fn, task.is_pooled, self._pool(anchors, other, Follower)
+            )
+        return kind(anchors, part, add_fn, task.is_pooled)
 
     def _refine(self, tasks: list[Task], pools: list[Pool], margins: list[float]) -> None:
         while True:
@@ -278,7 +321,7 @@ class _Solver:
             for task, pool in zip(tasks, pools, strict=True):
                 pool.update()
                 worst[task.side] = max(worst.get(task.side, 0), pool.worst)
-            limits = [self._allowed(t.side, worst, p) for t, p in zip(tasks, pools, strict=True)]
+            limits = [self._allowed(task.side, worst) for task in tasks]
             aims = list(zip(pools, np.multiply(limits, margins), strict=True))
             if any([pool.refine(aim) for pool, aim in aims]):  # noqa: C419
                 continue

@@ -231,11 +231,12 @@ class Table:
 
 def divide(top: Table, bottom: Table) -> tuple[np.ndarray, np.ndarray]:
     """Over the rows, the log Bayes factor and its variance."""
-    is_paired = np.isfinite(top.column("ratio_variance"))
-    return (
-        np.where(is_paired, top.column("log_ratio"), top.log_ml - bottom.log_ml),
-        np.where(is_paired, top.column("ratio_variance"), top.variance + bottom.variance),
-    )
+    log_bf, variance = top.log_ml - bottom.log_ml, top.variance + bottom.variance
+    for sign, table in ((-1, bottom), (1, top)):
+        is_paired = np.isfinite(table.column("ratio_variance"))
+        log_bf = np.where(is_paired, sign * table.column("log_ratio"), log_bf)
+        variance = np.where(is_paired, table.column("ratio_variance"), variance)
+    return log_bf, variance
 
 
 def terms_of(models: Sequence[Term]) -> list[Term]:

@@ -127,11 +127,21 @@ class Part:
         """The model with a cell's inputs."""
         return self.model.with_inputs(**{key: own[cell] for key, own in self.settings.items()})
 
-    def for_model(self, model: Model, switchable: frozenset[str] = frozenset()) -> list["Part"]:
+    def for_model(self, model: Model) -> list["Part"]:
         """A variant of the model, traced over the same rows."""
+        return self._retraced(model, frozenset(), frozenset())
+
+    def in_form(self, model: Model) -> "Part":
+        """The same cells, for another way of writing the same model."""
+        (part,) = self._retraced(model, self.switchable, frozenset(self.settings))
+        return part
+
+    def _retraced(
+        self, model: Model, switchable: frozenset[str], kept: frozenset[str]
+    ) -> list["Part"]:
         columns = {key: own[self.cell_of_row] for key, own in self.settings.items()}
         trace_fn = functools.partial(trace_with, switchable=switchable)
-        return list(_split(model, columns, self.rows, self.static, trace_fn))
+        return list(_split(model, columns, self.rows, self.static, trace_fn, kept))
 
     def levels(self) -> list[np.ndarray]:
         """For each setting, a number by which to order the cells."""
@@ -194,6 +204,9 @@ def trace_models(
         for model in models
     }
 
+    # Nested models keep the cells of the first, so that each cell has a ratio of its own.
+    kept: set[str] = set()
+
     def parts_of(model: Model) -> list[Part]:
         model.require_bounds(columns)
         own = {
@@ -201,7 +214,11 @@ def trace_models(
             for key, column in columns.items()
             if key in model.inputs or isinstance(column[0], Dataset)
         }
-        return list(_split(model, own, np.arange(num_rows), {}, families[id(model.origin)].trace))
+        trace_fn = families[id(model.origin)].trace
+        parts = list(_split(model, own, np.arange(num_rows), {}, trace_fn, frozenset(kept)))
+        if share == "always":
+            kept.update(key for part in parts for key in part.settings)
+        return parts
 
     return list(map(parts_of, models))
 
@@ -212,6 +229,7 @@ def _split(
     rows: np.ndarray,
     static: dict[str, Any],
     trace_fn: Callable[[Model, Mapping[str, np.ndarray]], Traced],
+    kept: frozenset[str] = frozenset(),
 ) -> Iterator[Part]:
     untraced = [key for key, column in columns.items() if not is_number(column)]
     if not untraced:
@@ -231,12 +249,13 @@ def _split(
                 rows[chosen],
                 static | {key: value},
                 trace_fn,
+                kept,
             )
         return
 
     # The graph's first input is the position.
     live = density.graph.inputs_reaching(JOINT, {at + 1: bool(args[at]) for at in flags.values()})
-    active = {key: column for key, column in columns.items() if slots[key] + 1 in live}
+    active = {key: own for key, own in columns.items() if slots[key] + 1 in live or key in kept}
     cell_of_row = np.zeros(len(rows), int)
     for column in active.values():
         cell_of_row = _factorise(cell_of_row * len(rows) + _factorise(column))

@@ -77,7 +77,8 @@ class Sweep:
         job.count_cells(sum(int(x.done.sum()) for x in terms), sum(x.size for x in terms))
         try:
             journal = _Journal(job, terms, self._checkpoint, self._is_shared)
-            solve(job, sides, share_draws, journal, against=1)
+            # The errors of ratios are kept with the side that has a cell for each.
+            solve(job, sides, share_draws, journal, against=int(tables[0].size >= tables[-1].size))
         finally:
             if self._checkpoint is not None:
                 self._checkpoint.flush()
