@@ -35,7 +35,10 @@ def run(num_subj, num_item, formula):
         "sensitivity": functools.partial(
             bf.sensitivity, full, null, grid={problem.key: problem.grid(137)}
         ),
+        "influence": functools.partial(bf.influence, full, null),
+        **({"effects": functools.partial(bf.effects, full)} if formula else {}),
         "fit": functools.partial(bf.fit, full),
+        "simulate": functools.partial(bf.simulate, full),
         "savage_dickey": lambda seed: bf.savage_dickey(found["fit"], site, seed=seed),
         "calibrate": functools.partial(bf.calibrate, full, null, **studies),
         "design_analysis": functools.partial(bf.design_analysis, full, null, truth=full, **studies),
@@ -46,7 +49,7 @@ def run(num_subj, num_item, formula):
         for name, verb in verbs.items():
             for seed in range(2):
                 found[name] = verb(seed=seed)
-                yield {"verb": name, "flagged": bool(found[name].problems)}
+                yield {"verb": name, "flagged": bool(getattr(found[name], "problems", ()))}
 
 
 def main():

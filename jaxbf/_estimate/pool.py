@@ -140,7 +140,7 @@ class Pool:
 
     def _below(self) -> Denominator | None:
         """The denominator's estimate, if there is a sound one."""
-        found = self.denominator and self._estimate_of(self.denominator.rows[0])
+        found = self._estimate_of(self.denominator.rows[0]) if self.denominator else None
         if found is None:
             return None
         own = map(self.anchors.log_weights, self.rows[self.sampled])

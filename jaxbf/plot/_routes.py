@@ -111,7 +111,7 @@ def _smooth_density(
     # A null on a bound is that bound exactly, and the prior's grid only comes near it.
     counts, edges = np.histogram(draws, _NUM_BINS, (min(low, at), max(high, at)))
     step, spread = edges[1] - edges[0], np.ptp(np.quantile(draws, [0.25, 0.75])) / 1.35
-    width = max(1.4 * min(draws.std(), spread) * len(draws) ** -0.2 / step, 1)
+    width = max(1.8 * min(draws.std(), spread) * len(draws) ** -0.2 / step, 1)
     reach = min(math.ceil(4 * width), _NUM_BINS // 2 - 1)
     offsets = np.arange(-reach, reach + 1) / width
 
