@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import jax
 import matplotlib
+import matplotlib.pyplot as plt
 import pytest
 from hypothesis import settings
 
@@ -8,6 +11,15 @@ from benchmarks.models import read_data
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """slow.txt names single cases that are left to `-m slow`, to keep the default run short."""
+    listed = set((Path(__file__).parent / "slow.txt").read_text("utf-8").splitlines())
+    for item in items:
+        if f"{item.path.name}::{item.name}" in listed:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -22,6 +34,12 @@ def compilation_cache(tmp_path_factory, worker_id):
     folder = folder if worker_id == "master" else folder.parent
     jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture

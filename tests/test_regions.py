@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from hypothesis import given
@@ -27,12 +26,6 @@ def log_bf(width):
 def with_doubts(curve, cells):
     problems = np.where(np.isin(np.arange(curve.mcse.size), cells), "doubt", "").astype(object)
     return dataclasses.replace(curve, cell_problems=problems, problems=("doubt",))
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 @pytest.mark.parametrize("threshold", [3, 10])

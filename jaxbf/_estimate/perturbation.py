@@ -62,7 +62,8 @@ class Perturbations:
     def log_joint(self, name: str, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """(value, segment, draw) log densities at (segment, draw, dim) draws.
 
-        They are NaN for a value that the model cannot take at any of a few of the draws.
+        Terms that no input changes may be left out. They are NaN for a value that the model
+        cannot take at any of a few of the draws.
         """
         programs, found = self._programs, np.full((len(values), *draws.shape[:2]), np.nan)
         cells = {at: own for at, x in enumerate(values) if (own := self._cell(name, x)) is not None}
@@ -82,7 +83,7 @@ class Perturbations:
         elif valid:
             batch = self._batch({name: values[valid]})
             zeros = np.zeros(draws.shape[:2])
-            found[valid] = programs.weigh_cells(batch, draws, zeros, False, raw=True)
+            found[valid] = programs.weigh_cells(batch, draws, zeros, True, raw=True)
         return found
 
     def _batch(self, column: dict[str, np.ndarray]) -> Cells:

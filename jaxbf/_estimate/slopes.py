@@ -39,6 +39,7 @@ class Differences:
     """The slopes of one part. Each input's step is chosen with the first draws."""
 
     def __init__(self, programs: Programs, part: Part, names: list[str]) -> None:
+        self._programs, self._cell = programs, part.cells
         self._density = Perturbations(programs, part, names)
         self.values, self._steps = self._density.values, dict[str, float]()
 
@@ -55,10 +56,9 @@ class Differences:
         log_weights = (
             np.zeros(draws.shape[:2]) if kept.log_weights is None else kept.log_weights[places]
         )
-        if kept.draw_density is not None and self.values:
-            name, value = next(iter(self.values.items()))
-            (heights,) = self._density.log_joint(name, np.array([value]), draws)
-            log_weights = heights - kept.draw_density.log_density(draws)
+        if kept.draw_density is not None:
+            heights = self._programs.log_joint(self._cell, draws.reshape(-1, draws.shape[-1]))
+            log_weights = heights.reshape(draws.shape[:2]) - kept.draw_density.log_density(draws)
         log_weights = np.where(np.isfinite(log_weights), log_weights, -np.inf)
         weights = np.nan_to_num(np.exp(log_softmax(log_weights)))
         changes = {name: self._changes(name, draws, weights) for name in self.values}

@@ -392,7 +392,8 @@ class Model(Knowledge):
     def describe_priors(self) -> dict[str, str]:
         """Internal: each parameter's prior, or its fixed value, as text."""
         texts = self.unconditioned()._name_priors()
-        parents = self.parents() if self.declared else {}
+        with jax.enable_x64(True):
+            parents = self.parents() if self.declared else {}
         cut = {*self.region.charts, *parents.get(REGION, ())} if self.region else set()
         for name in texts:
             if factors := sorted(f for f in self._declared if name in parents.get(f, ())):
