@@ -92,6 +92,8 @@ def test_terms_that_ran_out_of_time_are_flagged():
     with pytest.warns(bf.ReliabilityWarning, match="time ran out"):
         result = bf.effects(MODEL, average="all", max_seconds=1e-3, seed=1)
     assert not result.reliable.any()
+    only = bf.plot.effects(result, terms=result.terms[-1]).get_yticklabels()
+    assert [label.get_text() for label in only] == [result.terms[-1]]
     assert bf.plot.effects(result).get_legend().get_texts()[0].get_text() == "not reliable"
 
 

@@ -1,9 +1,11 @@
 """The Bayes factors of a formula's terms, together."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxbf._errors import suggest
 from jaxbf.plot._lines import choose_key, draw_lines, mark_flagged, ratio_axis
 from jaxbf.plot._style import COLOURS, EVEN_ODDS, new_axes, plain
 from jaxbf.results import Effects
@@ -13,11 +15,20 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def effects(result: Effects, *, ax: "Axes | None" = None) -> "Axes":
-    """Plot each term's Bayes factor with its 95% Monte Carlo interval, or its curve over a grid."""
+def effects(
+    result: Effects, *, terms: Sequence[str] | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Plot each term's Bayes factor with its 95% Monte Carlo interval, or its curve over a grid.
+
+    ``terms`` picks some of them, since one with overwhelming evidence can flatten the others.
+    """
     if not isinstance(result, Effects):
         raise TypeError(f"Expected the result of jaxbf.effects, but got {type(result).__name__}.")
+    chosen = list(result.terms if terms is None else [terms] if isinstance(terms, str) else terms)
+    for term in (term for term in chosen or [""] if term not in result.terms):
+        raise ValueError(f"The result has no term {term!r}. {suggest(term, result.terms)}")
     frame = result.to_frame()
+    frame = frame[frame[TERM].isin(chosen)].reset_index(drop=True)
     keys = [key for key in result.grid if key != TERM and frame[key].nunique() > 1]
     label = "Inclusion Bayes factor" if result.average else "Bayes factor for the term"
     if keys:
@@ -36,7 +47,7 @@ def effects(result: Effects, *, ax: "Axes | None" = None) -> "Axes":
     ax.hlines(places, along(logs - reach), along(logs + reach), color=COLOURS[0], lw=1.6)
     ax.plot(along(logs), places, "o", color=COLOURS[0], ms=5)
     ax.axvline(along(0.0), **EVEN_ODDS)
-    ax.set_yticks(places, [plain(term, 30) for term in result.terms])
+    ax.set_yticks(places, [plain(term, 30) for term in frame[TERM]])
     ax.set(xlabel=label, ylim=(len(places) - 0.5, -0.5))
     ax.grid(color="0.9", lw=0.6)
     ax.set_axisbelow(True)
