@@ -1,6 +1,6 @@
 """Every public verb, through both interfaces, on designs that nothing was tuned on.
 
-    python -m benchmarks.verbs [--designs 13x7 35x18]
+    python -m benchmarks.verbs [--designs 11x9 44x21]
 
 A design is so many subjects by so many items, with a Gaussian response and correlated slopes on
 both. The verbs run in turn in one process, so a first call is spared what earlier ones compiled.
@@ -54,7 +54,7 @@ def run(num_subj, num_item, formula):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--designs", nargs="+", default=["13x7", "35x18"])
+    parser.add_argument("--designs", nargs="+", default=["11x9", "44x21"])
     print(processes.machine(), "Seconds, first / second call. ! is a flagged result.")
     for design in parser.parse_args().designs:
         for formula in (False, True):

@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import jaxbf as bf
 from benchmarks import calibration, exact_mixed, generated, mixed
+from benchmarks.problems import crossed_problem
 from jaxbf._estimators.hierarchy.estimator import structure_of
 from jaxbf._estimators.job import open_job
 from jaxbf._model import trace_models
@@ -130,6 +131,13 @@ def test_a_side_with_fewer_cells_than_the_other():
     log_ml = np.vectorize(functools.partial(exact_mixed.log_ml, "poisson"))
     truth = log_ml(np.array(grid["width"]))[:, None] - log_ml(np.outer(*grid.values()))
     agrees(bf.sensitivity(fewer, model, grid=grid, seed=1), truth)
+
+
+def test_an_outlier_that_all_anchors_share_does_not_call_for_more_of_them():
+    problem = crossed_problem(11, 9, "gaussian")
+    curve = bf.sensitivity(*problem.pair(), grid={problem.key: problem.grid(137)}, seed=0)
+    assert curve.diagnostics["numerator"]["sampled"].sum() <= 8
+    assert curve.mcse.max() <= 0.02
 
 
 def test_a_curve_of_marginal_likelihoods():

@@ -123,7 +123,19 @@ class Mixture:
     def _combine(self, weights: core.SegmentWeights) -> core.Reweighted:
         with np.errstate(invalid="ignore", divide="ignore"):
             result = core.reweight(weights, self._membership, self._portions)
+        if self._errors.common.stop:
+            result = result._replace(tail_index=tail_index(self._distinct_peaks(weights.log_peak)))
         return result._replace(influence=result.influence @ self._errors.columns)
+
+    def _distinct_peaks(self, log_peaks: np.ndarray) -> np.ndarray:
+        """The largest of the segments that come from the same random numbers.
+
+        One outlier recurs in every anchor, and would otherwise pass for a heavy tail.
+        """
+        columns = self._errors.columns.indices
+        order = np.argsort(columns, kind="stable")
+        starts = np.unique(columns[order], return_index=True)[1]
+        return np.maximum.reduceat(log_peaks[:, order], starts, axis=1)
 
     def reweight(self, targets: Cells) -> PooledCells:
         """Estimates for some targets."""
