@@ -112,7 +112,7 @@ def test_a_curve_of_ratios(size, share_draws, tmp_path):
     np.testing.assert_array_equal([saved.log_bf, saved.mcse], [curve.log_bf, curve.mcse])
 
 
-@pytest.mark.parametrize("size", [3, 30])
+@pytest.mark.parametrize("size", [3, 5000])
 def test_a_grid_that_changes_both_models(size, tmp_path):
     model, widths = exact_mixed.by_hand("poisson"), np.geomspace(0.05, 2, size)
     wider = model.with_inputs(share=2.0)

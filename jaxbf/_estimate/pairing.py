@@ -4,30 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from jaxbf._checks import judge
 from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.errors import Denominator, variance_of_difference
 from jaxbf._estimate.mixture import PooledCells
-from jaxbf._estimate.plan import Task
 from jaxbf._estimate.pool import Pool
-from jaxbf._estimate.sides import Side
+from jaxbf._estimate.table import COLUMNS, Entry, Table, entry_of
 from jaxbf._estimators import policy
 from jaxbf._model import Cells, Part
 
+_NEIGHBOURS = 4
 
-def counterpart(task: Task, top: Side, bottom: Side, number: int) -> Task | None:
-    """The denominator's cell for each of a task's, if each has just one, and all in one part."""
-    if len(task.cells) > policy.MAX_FOCUS or not bottom.parts:
-        return None
-    ours, theirs = top.table.cell_of_row, bottom.table.cell_of_row
-    of_cell = np.zeros(top.table.size, int)
-    of_cell[ours] = theirs
-    cells = of_cell[top.offsets[task.part] + task.cells]
-    parts = np.searchsorted(bottom.offsets, cells, "right") - 1
-    if np.any(of_cell[ours] != theirs) or np.ptp(parts):
-        return None
-    return Task(number, int(parts[0]), cells - bottom.offsets[parts[0]], task.is_pooled)
+
+def match_cells(top: Table, bottom: Table) -> np.ndarray | None:
+    """The denominator's cell for each of the numerator's, if each has just one."""
+    of_cell = np.zeros(top.size, int)
+    of_cell[top.cell_of_row] = bottom.cell_of_row
+    return of_cell if np.array_equal(of_cell[top.cell_of_row], bottom.cell_of_row) else None
 
 
 class Follower(Pool):
@@ -100,14 +95,44 @@ class PairedPool(Pool):
             covered=covered,
         )
 
-    def _with_ratios(self, columns: dict[str, Any], variance: np.ndarray) -> dict[str, Any]:
-        ratios = columns["log_ml"] - self.follower.columns["log_ml"]
-        is_sound = np.isfinite(ratios)
-        is_sound[[cell for cell, own in self.follower.problems.items() if own]] = False
-        return columns | {
-            "log_ratio": ratios,
-            "ratio_variance": np.where(is_sound, variance, np.nan),
-        }
+    def entry(self) -> Entry:
+        return self._divided(super().entry(), self.follower.entry(), slice(None), self.variance)
+
+    def reach_beside(self, cells: Cells, theirs: Entry, rows: np.ndarray, allowed: float) -> Entry:
+        """`reach`, given the denominator's estimates and each cell's row among them.
+
+        Errors change slowly over a grid, so a cell takes the largest of its nearest known cells'.
+        """
+        own, known = self.reach(cells, np.inf), np.flatnonzero(~self._uncovered)
+        if not (own.done.any() and len(known)):
+            return own._replace(done=np.zeros(cells.size, bool), problems={})
+        tree = KDTree(self._ranked(self.part.cells.take(known)))
+        nearest = tree.query(self._ranked(cells), [*range(1, min(len(known), _NEIGHBOURS) + 1)])[1]
+        variance = self.variance[known][nearest].max(axis=1)
+        variance += 2 * (2 * policy.TILE_TOLERANCE * self.job.precision) ** 2
+        is_short = ~(variance <= allowed)
+        done = own.done & theirs.done[rows] & (~is_short | self._is_spent)
+        short = dict.fromkeys(np.flatnonzero(is_short).tolist(), judge({"shortfall": np.inf}))
+        problems = {at: text for at, text in (short | own.problems).items() if done[at]}
+        return self._divided(own._replace(done=done, problems=problems), theirs, rows, variance)
+
+    def _ranked(self, cells: Cells) -> np.ndarray:
+        """Each cell's inputs, as their ranks among this pool's."""
+        ours, others = (
+            np.hstack([x.args[at].reshape(x.size, -1)[:, :8] for at in sorted(x.varying)]).T
+            for x in (self.part.cells, cells)
+        )
+        return np.transpose([*map(np.searchsorted, np.sort(ours), others)])
+
+    @staticmethod
+    def _divided(own: Entry, theirs: Entry, rows: Any, variance: np.ndarray) -> Entry:
+        columns = dict(zip(COLUMNS, own.values, strict=True))
+        below = theirs.values[COLUMNS.index("log_ml")].copy()
+        below[list(theirs.problems)] = np.nan
+        ratios = columns["log_ml"] - below[rows]
+        # Without a sound denominator here, the ratio is left to that model's own table.
+        columns |= {"log_ratio": ratios, "ratio_variance": variance + 0 * ratios}
+        return entry_of(own.cells, columns, own.problems, own.done)
 
     def close(self, allowed: float) -> None:
         self.follower.close(np.inf)

@@ -13,7 +13,7 @@ from jaxbf._estimate import loop
 from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimate.fit import Fit
 from jaxbf._estimate.mixture import prepare_reweighting
-from jaxbf._estimate.pairing import Follower, PairedPool, counterpart
+from jaxbf._estimate.pairing import Follower, PairedPool, match_cells
 from jaxbf._estimate.plan import Task, divide_pool, plan_pass, share_budget
 from jaxbf._estimate.pool import Pool
 from jaxbf._estimate.proportions import list_modes
@@ -90,6 +90,8 @@ class _Solver:
         self.steps = plan_pass(job, self.sides, 0, share_draws)
         self.number, self.budget = 0, job.precision**2
         self.frugal: set[int] = set()
+        self.is_matched = False
+        self.matches: dict[int, np.ndarray | None] = {}
         if len(sides) > 2:
             # Any two models may be compared, and each may come with the mass of its prior.
             self.shares = np.full(len(self.sides), self.budget / (2 if sides == self.sides else 4))
@@ -137,7 +139,15 @@ class _Solver:
         """The cells of a denominator that varies, which can be paired with a numerator's."""
         if self.against in (None, task.side) or self.sides[self.against].table.size == 1:
             return None
-        return counterpart(task, self.sides[task.side], self.sides[self.against], self.against)
+        below = self.sides[self.against]
+        if task.side not in self.matches:
+            self.matches[task.side] = match_cells(self.sides[task.side].table, below.table)
+        if (of_cell := self.matches[task.side]) is None or not below.parts:
+            return None
+        cells = of_cell[self._numbers(task)]
+        first, last = np.searchsorted(below.offsets, [cells.min(), cells.max()], "right") - 1
+        found = Task(self.against, int(first), cells - below.offsets[first], task.is_pooled)
+        return found if first == last else None
 
     def _take(self, step: list[Task], claim_fn: Callable[[], bool], owned: list) -> None:
         """Do this process's part of a step: perhaps its anchors, and some of its blocks."""
@@ -149,7 +159,7 @@ class _Solver:
             blocks += [(at, task._replace(cells=cells)) for cells in rest if claim_fn()]
         is_mine = claim_fn() or (step is self.steps[0] and self.number == 0)
         mine = [*focused * is_mine, *(block for _, block in blocks)]
-        followed = filter(None, map(self._counterpart, focused * is_mine))
+        followed = filter(None, map(self._counterpart, mine))
         owned += [(task.side, np.unique(self._numbers(task))) for task in [*mine, *followed]]
         if not any(map(self._is_open, mine)):
             return
@@ -157,13 +167,26 @@ class _Solver:
             1 if len(a.cells) == len(b.cells) else policy.FOCUS_MARGIN
             for a, b in zip(step, focused, strict=True)
         ]
+        # A sample of a task's cells might match the denominator's where the whole task does not.
+        self.is_matched = all(map(self._counterpart, step))
         pools = self._sample(focused, margins)
         self.journal.end_step()
         for at, block in blocks:
             if self._is_open(block):
-                cells = self.sides[block.side].part_to_sample(block.part).cells.take(block.cells)
-                self._enter(block, pools[at].reach(cells, self._allowed(block.side, {})))
+                self._reach(block, pools[at])
                 self.journal.end_step()
+
+    def _reach(self, block: Task, pool: Pool) -> None:
+        def cells_of(task: Task) -> Cells:
+            return self.sides[task.side].part_to_sample(task.part).cells.take(task.cells)
+
+        allowed = self._allowed(block.side, {})
+        if not (isinstance(pool, PairedPool) and (other := self._counterpart(block))):
+            return self._enter(block, pool.reach(cells_of(block), allowed))
+        distinct, rows = np.unique(other.cells, return_inverse=True)
+        other = other._replace(cells=distinct)
+        self._enter(other, theirs := pool.follower.reach(cells_of(other), math.inf))
+        self._enter(block, pool.reach_beside(cells_of(block), theirs, rows, allowed))
 
     def _numbers(self, task: Task) -> np.ndarray:
         return self.sides[task.side].offsets[task.part] + task.cells
@@ -223,7 +246,7 @@ class _Solver:
     ) -> list[Pool] | None:
         """Sample the tasks and enter what comes of it, unless sites must first be non-centred."""
         self.job.clock.check()
-        self.job.shares_noise, self.job.drafts = self._can_pair(tasks), {}
+        self.job.shares_noise, self.job.drafts = self._can_pair(tasks, self.is_matched), {}
         self.job.is_pooling = bool(self.pool_fn) or any(task.is_pooled for task in tasks)
         below = self.against if self.job.shares_noise else None
         below = None if below is None or self.sides[below].table.size > 1 else below
@@ -254,7 +277,7 @@ class _Solver:
         self._enter_pools(tasks, pools, is_final=True)
         return pools
 
-    def _can_pair(self, tasks: list[Task]) -> bool:
+    def _can_pair(self, tasks: list[Task], is_matched: bool = True) -> bool:
         """Whether the numerators' cells can share their random numbers with the denominator's."""
         if (below := self.against) is None or not self.sides[below].parts:
             return False
@@ -264,7 +287,7 @@ class _Solver:
         )
         if self.sides[below].table.size > 1:
             found = list(map(self._counterpart, tasks))
-            if not all(found):
+            if not (is_matched and all(found)):
                 return False
             theirs = [(below, own.part) for own in found if own]
         # The group effects are looked for once in a density, best where no site is idle.
