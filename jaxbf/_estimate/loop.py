@@ -98,7 +98,8 @@ def _open_batches(job: Job, anchors: Anchors) -> None:
     requests, anchors.requests = anchors.requests, []
     for group in grouped(requests, lambda r: (r.cells.density, r.estimator, r.given and id(r))):
         cells = Cells.concatenate([request.cells for request in group])
-        streams, rows = (np.concatenate([request[at] for request in group]) for at in (1, 2))
+        streams = np.concatenate([request.streams for request in group])
+        rows = np.concatenate([request.rows for request in group])
         count = math.ceil(cells.size / job.most_in_block(cells.density))
         for own in np.array_split(np.arange(cells.size), count):
             block = job.open_block(cells.take(own), streams[own])

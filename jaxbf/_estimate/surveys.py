@@ -244,10 +244,10 @@ def _dispatch(job: Job, anchors: Anchors, batch: Batch, findings: Mapping[int, F
     anchors.findings |= {int(batch.rows[at]): own for at, own in findings.items()}
     for route in dict.fromkeys(routes.values()):
         places = np.array([at for at in routes if routes[at] == route])
-        own, rows = [findings[at] for at in places], batch.rows[places]
+        own, rows = [findings[at] for at in places.tolist()], batch.rows[places]
         anchors.cost[rows] = 0
         if route == "split":
-            for at in places:
+            for at in places.tolist():
                 _split(job, anchors, old, at, int(batch.rows[at]))
             continue
         block = job.open_block(old.cells.take(places), scramble(~old.streams[places]))

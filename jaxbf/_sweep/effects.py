@@ -129,8 +129,9 @@ def _list_sub_models(variables: Sequence[frozenset[str]], average: str | None) -
     if average is None:
         return ~np.eye(len(variables) + 1, dtype=bool)[:, 1:]
     found = np.zeros((1, len(variables)), bool)
-    for at in np.argsort([len(own) for own in variables], kind="stable"):
-        larger = found[found[:, [other < variables[at] for other in variables]].all(axis=1)]
+    for at in np.argsort([len(own) for own in variables], kind="stable").tolist():
+        is_lower = np.array([other < variables[at] for other in variables])
+        larger = found[found[:, is_lower].all(axis=1)]
         larger[:, at] = True
         if len(found := np.vstack([found, larger])) > MAX_SUB_MODELS:
             raise ModelError(

@@ -239,8 +239,8 @@ def decide(
         return _first_that_applies(rules, Action.FALL_BACK)
 
     if estimator == "Savage-Dickey":
-        least = np.maximum(MIN_ORDINATE_ESS, MIN_ORDINATE_EFFICIENCY * num_draws)
-        is_even = (summary["weight_ess"] >= least) & (
+        least_ess = np.maximum(MIN_ORDINATE_ESS, MIN_ORDINATE_EFFICIENCY * num_draws)
+        is_even = (summary["weight_ess"] >= least_ess) & (
             summary["tail_index"] <= MAX_ORDINATE_TAIL_INDEX
         )
         return np.where(is_sound & is_even, Action.ACCEPT, Action.GIVE_UP)
