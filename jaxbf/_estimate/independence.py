@@ -13,7 +13,7 @@ import numpy as np
 from jaxbf._estimate import loop
 from jaxbf._estimate.anchors import Anchors
 from jaxbf._estimators import policy
-from jaxbf._estimators.hierarchy.estimator import Sampler, weighted_draws
+from jaxbf._estimators.hierarchy.estimator import Sampler, weighted_draws, without_nan
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells
 
@@ -43,7 +43,7 @@ def run_chains(job: Job, cell: Cells, sampler: Sampler, thinning: int) -> Iterat
     steps = itertools.count(-policy.METROPOLIS_WARM_UP)
     for number in itertools.count(policy.METROPOLIS_STREAM):
         points, log_weights = weighted_draws(job, cell, sampler, number)
-        log_weights = np.where(log_weights < np.inf, log_weights, -np.inf)
+        log_weights = without_nan(log_weights)
         chosen = np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=1)
         points, totals = points[np.arange(len(points)), chosen], np.logaddexp.reduce(log_weights, 1)
         for rows in np.arange(len(points) // count * count).reshape(-1, count):

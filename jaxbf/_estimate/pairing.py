@@ -65,8 +65,9 @@ class PairedPool(Pool):
         self.follower.update()
         super().update()
 
-    def _anchor_below(self, cell: int) -> Denominator | None:
-        return self._estimate_of(self.follower.rows[cell])
+    def _denominators(self, cells: np.ndarray) -> dict[int, Denominator]:
+        found = {cell: self._estimate_of(self.follower.rows[cell]) for cell in cells.tolist()}
+        return {cell: own for cell, own in found.items() if own is not None}
 
     def _even_out(self) -> bool:
         anchors, rows = self.anchors, self._watched()

@@ -9,7 +9,6 @@ from jaxbf._checks.inputs import inspect_at
 from jaxbf._engine import Programs
 from jaxbf._errors import ModelError
 from jaxbf._model import Cells, Part
-from jaxbf._model.density import JOINT
 from jaxbf._model.tracing import trace_with
 
 # So small a relative change moves a continuous density by less than the tolerance.
@@ -27,7 +26,7 @@ class Perturbations:
 
     def __init__(self, programs: Programs, part: Part, names: list[str]) -> None:
         self._programs, self._part, model = programs, part, part.model
-        density, args, slots, flags = trace_with(model, {}, part.switchable)
+        density, args, slots, _ = traced = trace_with(model, {}, part.switchable)
         self.values = {name: float(model.inputs[name]) for name in names if name in model.inputs}
         # At 0, a change of sign can turn a condition round, and the model must be traced again.
         signs = model.region.signs if model.region else {}
@@ -37,11 +36,7 @@ class Perturbations:
             if name in slots and args[slots[name]].dtype == float and (value or name not in signs)
         }
         self._centre = Cells(density, tuple(args))
-        # The graph's first input is the position.
-        live = density.graph.inputs_reaching(
-            JOINT, {at + 1: bool(args[at]) for at in flags.values()}
-        )
-        for name in [name for name, at in self._slots.items() if at + 1 not in live]:
+        for name in self._slots.keys() - traced.live_inputs():
             del self.values[name], self._slots[name]
         self._retraced: dict[tuple[str, float], Cells | None] = {}
 

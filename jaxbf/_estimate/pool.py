@@ -85,10 +85,9 @@ class Pool:
         for name, column in self.columns.items():
             column[cells] = anchors.column(name)[rows]
         self.variance[cells] = self.columns["variance"][cells]
-        for cell in cells.tolist() if self.job.shares_noise else ():
-            if (below := self._anchor_below(cell)) is not None:
-                own = anchors.log_weights(self.rows[cell])
-                self.variance[cell] = below.lone_ratio_variance(self.variance[cell], own)
+        for cell, other in self._denominators(cells).items():
+            own = anchors.log_weights(self.rows[cell])
+            self.variance[cell] = other.lone_ratio_variance(self.variance[cell], own)
         self.problems = {cell: own for cell, own in self.problems.items() if not self.sampled[cell]}
         self.problems |= {int(cells[at]): own for at, own in anchors.problems(rows).items()}
         if self._share_draws:
@@ -134,9 +133,9 @@ class Pool:
         log_ml, variance = (self.anchors.column(name)[row] for name in ("log_ml", "variance"))
         return Denominator(log_ml, variance, self.anchors.log_weights(row))
 
-    def _anchor_below(self, cell: int) -> Denominator | None:
-        """The estimate that an anchor is divided by."""
-        return self._below()
+    def _denominators(self, cells: np.ndarray) -> dict[int, Denominator]:
+        """The estimate that each of these anchors is divided by, where there is a sound one."""
+        return {} if (below := self._below()) is None else dict.fromkeys(cells.tolist(), below)
 
     def _below(self) -> Denominator | None:
         """The denominator's estimate, if there is a sound one."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from jaxbf._errors import ModelError
-from jaxbf._model.density import JOINT, Density, trace_at_values
+from jaxbf._model.density import Density, trace_at_values
 from jaxbf._model.inputs import is_number
 from jaxbf._model.model import Model
 from jaxbf._model.tracing import Relatives, Traced, trace_with
@@ -234,7 +234,7 @@ def _split(
     untraced = [key for key, column in columns.items() if not is_number(column)]
     if not untraced:
         first = model.with_inputs(**{key: column[0] for key, column in columns.items()})
-        density, args, slots, flags = trace_fn(first, columns)
+        density, args, slots, flags = traced = trace_fn(first, columns)
         untraced = [key for key in columns if key not in slots]
     if untraced:
         key = untraced[0]
@@ -253,9 +253,8 @@ def _split(
             )
         return
 
-    # The graph's first input is the position.
-    live = density.graph.inputs_reaching(JOINT, {at + 1: bool(args[at]) for at in flags.values()})
-    active = {key: own for key, own in columns.items() if slots[key] + 1 in live or key in kept}
+    live = traced.live_inputs() | kept
+    active = {key: column for key, column in columns.items() if key in live}
     cell_of_row = np.zeros(len(rows), int)
     for column in active.values():
         cell_of_row = _factorise(cell_of_row * len(rows) + _factorise(column))

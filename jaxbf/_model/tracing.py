@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbf._model import sites
-from jaxbf._model.density import Density, switch_arguments, trace_density
+from jaxbf._model.density import JOINT, Density, switch_arguments, trace_density
 from jaxbf._model.model import Model
 
 
@@ -18,6 +18,13 @@ class Traced(NamedTuple):
     args: list[np.ndarray]
     slots: dict[str, int]
     flags: dict[str, int]
+
+    def live_inputs(self) -> set[str]:
+        """The traced inputs that reach the joint density, as the switches stand."""
+        # The graph's first input is the position.
+        switches = {at + 1: bool(self.args[at]) for at in self.flags.values()}
+        reaching = self.density.graph.inputs_reaching(JOINT, switches)
+        return {name for name, at in self.slots.items() if at + 1 in reaching}
 
 
 def trace_with(

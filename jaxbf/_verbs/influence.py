@@ -88,7 +88,7 @@ def influence(
         own = own or [f"{row.label}: {_NOT_SMOOTH}"] * bool(np.isnan(found[-1]).any())
         problems |= dict.fromkeys(own)
         texts.append(" ".join(own))
-    tables = [side.table for side in sides]
+    models = describe([side.table for side in sides])
     provenance = describe([side.table for side in moved]) | job.provenance
     result = Influence(
         inputs=tuple(row.label for row in rows),
@@ -101,7 +101,7 @@ def influence(
         denominator=None if denominator is None else sides[1].name,
         problems=tuple(problems),
         diagnostics={side.name: side.table.summary() for side in moved},
-        **provenance | {key: describe(tables)[key] for key in ("priors", "descriptions")},
+        **provenance | {key: models[key] for key in ("priors", "descriptions")},
     )
     warn_of(result.problems)
     return result

@@ -158,18 +158,18 @@ def _extend(job: Job, block: Block, state: State, remaining: np.ndarray) -> Step
 def _observe(
     monitor: Monitor, log_weights: np.ndarray, points: np.ndarray, *, density: Any
 ) -> Monitor:
-    new = _clean(log_weights[-policy.DRAWS_AT_ONCE :]).ravel()
+    new = without_nan(log_weights[-policy.DRAWS_AT_ONCE :]).ravel()
     drawn = resample(points.reshape(len(new), -1), np.exp(new - new.max()), POINTS)
     return monitor.charge(policy.DRAWS_AT_ONCE, 0).observe(drawn, density)
 
 
-def _clean(log_weights: np.ndarray) -> np.ndarray:
+def without_nan(log_weights: np.ndarray) -> np.ndarray:
     """NaN counts as zero density, as it does for the sampler, and is reported."""
     return np.where(log_weights < np.inf, log_weights, -np.inf)
 
 
 def _summarise(log_weights: np.ndarray, monitor: Monitor, sampler: Any) -> dict[str, Any]:
-    sums, count = np.logaddexp.reduce(_clean(log_weights), axis=1), len(log_weights)
+    sums, count = np.logaddexp.reduce(without_nan(log_weights), axis=1), len(log_weights)
     total, tail = log_sum_exp(sums), int(3 * count**0.5)
     shares = np.exp(sums - total)
     return monitor.summary() | {
@@ -190,7 +190,7 @@ def _result(job: Job, block: Block, state: State) -> dict[str, Any]:
 
 
 def _log_weights(state: State, at: int) -> np.ndarray:
-    return _clean(state.log_weights[at])
+    return without_nan(state.log_weights[at])
 
 
 def _modes(state: State, at: int) -> tuple[np.ndarray, np.ndarray]:
