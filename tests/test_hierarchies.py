@@ -14,6 +14,8 @@ import jaxbf as bf
 from benchmarks import calibration, exact_mixed, generated, mixed
 from benchmarks.problems import crossed_problem
 from jaxbf._estimators.hierarchy.estimator import structure_of
+from jaxbf._estimators.hierarchy.marginal_modes import find_modes
+from jaxbf._estimators.hierarchy.proposal import Target
 from jaxbf._estimators.job import open_job
 from jaxbf._model import trace_models
 from tests.oracles import agrees
@@ -26,7 +28,7 @@ X = RNG.choice([-0.5, 0.5], len(SUBJ))
 Y = RNG.normal(0.3 * X + RNG.normal(0, 0.8, 20)[SUBJ] + RNG.normal(0, 0.4, 20)[ITEM])
 
 
-def crossed(effect_sd=1.0):
+def crossed(effect_sd=1.0, weight=1.0, sigma=1.0):
     """As many subjects as items, and each subject's two terms at sites of their own."""
     mean, effect = (
         numpyro.sample(name, dist.Normal(0, sd)) for name, sd in [("mean", 1), ("b", effect_sd)]
@@ -34,9 +36,8 @@ def crossed(effect_sd=1.0):
     sd = numpyro.sample("sd", dist.HalfNormal(jnp.ones(2)))
     first, item, second = (numpyro.sample(name, dist.Normal().expand([20])) for name in "uvw")
     by_subj = first[SUBJ] + X * (0.3 * first + 0.4 * second)[SUBJ]
-    numpyro.sample(
-        "y", dist.Normal(mean + effect * X + sd[0] * by_subj + sd[1] * item[ITEM]), obs=Y
-    )
+    centre = mean + weight * effect * X + sd[0] * by_subj + sd[1] * item[ITEM]
+    numpyro.sample("y", dist.Normal(centre, sigma), obs=Y)
 
 
 @functools.cache
@@ -231,3 +232,26 @@ def test_studies_of_real_size(name, public_data):
     agrees(result, log_bf, reference_error=ratio_error)
     own = result.diagnostics["numerator"]
     assert abs(own["log_ml"] - log_ml) < 4 * np.hypot(own["mcse"], error) < 0.4
+
+
+@pytest.mark.parametrize("is_fixed", [True, False])
+def test_a_null_that_comes_first_does_not_hide_a_coefficient(is_fixed):
+    model = bf.Model(lambda weight=1.0: crossed(weight=weight))
+    null = model.fix(b=0) if is_fixed else model.with_inputs(weight=0.0)
+    with open_job(None, 0, False) as job:
+        found = [structure_of(job, own.cells) for (own,) in trace_models([null, model], {}, 1)]
+    assert [own.coefficients.tolist() for own in found] == [[0], [0, 1]]
+
+
+@np.errstate(all="ignore")
+def test_normal_effects_are_drawn_exactly_whatever_the_residual_scale():
+    model = bf.Model(lambda: crossed(sigma=numpyro.sample("sigma", dist.HalfNormal())))
+    with open_job(None, 0, False) as job:
+        cell = trace_models([model], {}, 1)[0][0].cells
+        rng, found = np.random.default_rng(0), structure_of(job, cell)
+        target = Target(job, cell, found, np.zeros(cell.density.dim))
+        conditional = find_modes([target], target.start, rng)[0][0].conditional
+        others = conditional.reference[None] + 0.1 * found.is_direct
+        effects, log_density = conditional.draw(others, *conditional.noise(rng, 1, 64))
+        log_weights = target.gradients(others, effects[0])[0] - log_density[0]
+    assert log_weights.std() < 0.1

@@ -111,6 +111,7 @@ class _Solver:
             is_late = False
             try:
                 with self.job.clock.enforced():
+                    self._find_structures()
                     self._put_denominator_last()
                     for step in self.steps:
                         self._take(step, lambda: self.journal.claim(next(tickets)), owned)  # noqa: B023
@@ -122,6 +123,13 @@ class _Solver:
                 return
             self.number += 1
             self.steps = plan_pass(self.job, self.sides, self.number, self.share_draws)
+
+    def _find_structures(self) -> None:
+        """Models that share a density must all be seen before any is sampled, nulls last."""
+        sampled = [at for at, side in enumerate(self.sides) if side.parts]
+        for at in sorted(sampled, key=lambda at: len(self.sides[at].model.fixed)):
+            if self.sides[at].parts[0].cells.density.dim:
+                self._estimator(at, 0)
 
     def _put_denominator_last(self) -> None:
         """If its cells will be sampled beside the numerators', its own steps find nothing to do."""
@@ -290,9 +298,7 @@ class _Solver:
             if not (is_matched and all(found)):
                 return False
             theirs = [(below, own.part) for own in found if own]
-        # The group effects are looked for once in a density, best where no site is idle.
-        order = sorted([*parts, *theirs], key=lambda own: len(self.sides[own[0]].model.fixed))
-        return bool(parts) and all(self._estimator(*own) == "hierarchy" for own in order)
+        return bool(parts) and all(self._estimator(*own) == "hierarchy" for own in parts + theirs)
 
     def _estimator(self, side: int, part: int) -> str:
         cells, source = self.sides[side].part_to_sample(part).cells, self.sides[side].source

@@ -46,6 +46,8 @@ class Job:
     """For such cells, the proposals from which a further one may start."""
     structures: dict[Density, Any] = field(default_factory=dict)
     """The group effects of each density in which they have been looked for."""
+    probed: set[tuple[Density, int]] = field(default_factory=set)
+    """The cells in which they have been looked for, by their digests."""
     searched: set[Density] = field(default_factory=set)
     """The densities whose chains were moved to modes that another form's search might miss."""
     stand_ins: set[Density] = field(default_factory=set)

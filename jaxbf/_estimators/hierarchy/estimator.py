@@ -73,9 +73,17 @@ class State(NamedTuple):
 
 
 def structure_of(job: Job, cells: Cells) -> Structure | None:
-    """The structure of these cells' density, which is looked for once in a job."""
-    if cells.density not in job.structures:
-        job.structures[cells.density] = find_structure(job.programs, cells.take([0]))
+    """The structure of these cells' density, from the cell with the fewest idle parameters so far.
+
+    A null, or an input of 0, hides the part that a parameter plays in the density's other cells.
+    """
+    for cell in (cells.take([0]), cells.take([cells.size - 1])):
+        known, key = job.structures.get(cells.density), (cells.density, int(cell.digests()[0]))
+        if (known is None or known.num_idle) and key not in job.probed:
+            job.probed.add(key)
+            found = find_structure(job.programs, cell)
+            if known is None or (found and found.num_idle < known.num_idle):
+                job.structures[cells.density] = found
     return job.structures[cells.density]
 
 
@@ -112,10 +120,8 @@ def _init(job: Job, block: Block, chains: Chains, num_repairs: int) -> Step:
 @np.errstate(all="ignore")
 def _fit(job: Job, cell: Cells, chains: Any, seed: int) -> tuple[Chains, Sampler]:
     """One cell's chains, which are moved to any modes that the search missed, and its sampler."""
-    structure = structure_of(job, cell)
-    climbs = chains.climbs
+    structure, climbs = job.structures[cell.density], chains.climbs
     rng = np.random.default_rng([seed, 6])
-    assert structure is not None
     targets = choose_starts(job, cell, structure, climbs)
     modes = list[MarginalMode]()
     is_sure = True

@@ -48,9 +48,10 @@ def fit_conditional(
     head, tail = np.split(mean, [first])
     within = np.einsum("abl,bl->al", own, head.reshape(terms, levels)).ravel()
     product = np.append(within + tail @ between, rest @ tail + between @ head)
-    gradient = at_draws.mean(axis=0)
     links, growth = _links(target, reference, bases, steps[0])
-    pull = np.vstack([gradient + product, links - np.outer(growth, gradient)])
+    # The links include the growth of the gradient at their own draws, and not at the mean of all.
+    links -= np.outer(growth, at_draws[:count].mean(axis=0))
+    pull = np.vstack([at_draws.mean(axis=0) + product, links])
     at_zero = target.slopes(reference, np.zeros(size))
     gap = (at_zero - pull[0] + _NOISE * mean)[:first] * spread[:first]
     is_exact = bool(np.sum(gap**2) < _EXACT_GAP and mean.any())

@@ -35,6 +35,8 @@ class Structure(NamedTuple):
         Those of all else: variance parameters, and the likelihood's own.
     is_direct, is_scale
         For each of the others, whether it is of the second kind, and whether it has no upper bound.
+    num_idle
+        The parameters that did not reach the likelihood at all, as those that a null fixes do not.
     """
 
     factors: tuple[np.ndarray, ...]
@@ -42,6 +44,7 @@ class Structure(NamedTuple):
     others: np.ndarray
     is_direct: np.ndarray
     is_scale: np.ndarray
+    num_idle: int
 
     @property
     def effects(self) -> np.ndarray:
@@ -120,17 +123,22 @@ def find_structure(programs: Programs, cell: Cells) -> Structure | None:
     if not kept:
         return None
     effects = np.concatenate([factor.ravel() for factor in kept])
-    rest, base[effects] = np.setdiff1d(np.arange(density.dim), effects), 0
+    rest = np.setdiff1d(np.arange(density.dim), effects)
     if not 0 < len(rest) <= min(policy.MAX_OTHERS, density.dim / 2):
         return None
-    log_prior, log_joint = heights(*rest)
-    changes = np.abs(log_joint - log_prior - (log_joint - log_prior)[0])[1:]
-    is_direct = ~(changes <= _ROUNDING * abs(log_joint[0]) + 1e-10)
+
+    def reach_likelihood() -> np.ndarray:
+        log_prior, log_joint = heights(*rest)
+        changes = np.abs(log_joint - log_prior - (log_joint - log_prior)[0])[1:]
+        return ~(changes <= _ROUNDING * abs(log_joint[0]) + 1e-10)
+
+    num_idle = int(np.sum(~reach_likelihood()))
+    base[effects] = 0
+    is_direct = reach_likelihood()
     sizes = [block.stop - block.start for block in density.blocks]
     reach = np.repeat([block.safe_range[1] for block in density.blocks], sizes)[rest]
     is_other = np.isfinite(reach) | ~is_direct
     by_size = tuple(sorted(kept, key=np.size, reverse=True))
-    found = Structure(
-        by_size, rest[~is_other], rest[is_other], is_direct[is_other], reach[is_other] > _BOUNDED
-    )
+    kinds = is_direct[is_other], reach[is_other] > _BOUNDED
+    found = Structure(by_size, rest[~is_other], rest[is_other], *kinds, num_idle)
     return found if len(found.others) and found.work <= policy.MAX_DRAW_WORK else None
