@@ -28,10 +28,8 @@ class Quadratic(NamedTuple):
     ----------
     own, cross, rest : (term, term, level), (level, term, m), (m, m)
         The curvature: in the first factor's levels, between those and all m others, and in those.
-    pull : (1 + other, effect)
-        The gradient where the effects are 0, and its change with the other parameters.
-    growth : (other,)
-        The change in the log of all these with the other parameters, as with a residual scale.
+    pull : (effect,)
+        The gradient where the effects are 0.
     skew : (term, term, term, level)
         The third derivatives in the first factor's levels, unless they are negligible.
     kept
@@ -42,7 +40,6 @@ class Quadratic(NamedTuple):
     cross: np.ndarray
     rest: np.ndarray
     pull: np.ndarray
-    growth: np.ndarray
     skew: np.ndarray | None
     kept: float
 
@@ -50,7 +47,8 @@ class Quadratic(NamedTuple):
 def draw_effects(
     structure: Structure,
     fit: Quadratic,
-    offsets: np.ndarray,
+    scale: np.ndarray,
+    pull: np.ndarray,
     maps: Sequence[np.ndarray],
     noise: np.ndarray,
     coins: np.ndarray | None,
@@ -59,8 +57,9 @@ def draw_effects(
 
     Parameters
     ----------
-    offsets : (n, other)
-        Of the other parameters from the reference.
+    scale, pull : (n,), (n, effect)
+        At each value of the other parameters, the root of the factor by which the whole quadratic
+        has grown, as with a residual scale; and `Quadratic.pull` without that factor.
     maps
         For each factor, the (n, term, term) matrices that take its effects to the reference's.
     noise, coins : (n, pair, effect), (n, pair, level)
@@ -68,11 +67,8 @@ def draw_effects(
         their mirror images exact, which gradients need.
     """
     count, (terms, levels) = len(noise), structure.factors[0].shape
-    # A shape or a number of degrees of freedom acts through its inverse, and so levels off.
-    offsets = -np.expm1(-np.maximum(offsets, -2))
-    scale, size = np.exp(offsets @ fit.growth / 2), terms * levels
+    size, pull = terms * levels, scale[:, None] * pull
     maps = [own * scale[:, None, None] for own in [*maps, np.ones((1, 1, 1))]]
-    pull = scale[:, None] * (fit.pull[0] + offsets @ fit.pull[1:])
     pairs = np.einsum("nak,nbl->klnab", maps[0], maps[0]).reshape(-1, terms**2)
     precision = (pairs @ fit.own.reshape(-1, levels)).reshape(terms, terms, count, levels)
     inverse = _inverse_root(precision + np.eye(terms)[..., None, None])

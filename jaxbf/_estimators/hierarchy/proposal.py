@@ -14,6 +14,9 @@ from jaxbf._estimators.hierarchy.structure import Structure
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells
 
+# A curvature, or a share of one, that rounding could account for.
+_FLAT = 1e-8
+
 
 class Target:
     """A cell's density, split by its structure. Coefficients are offsets from ``start``."""
@@ -64,6 +67,26 @@ class Gauge(NamedTuple):
     gradient: np.ndarray
 
 
+class Chord(NamedTuple):
+    """Two (2, effect) points on either side of the mean, and their gradients at the reference.
+
+    The likelihood's own parameters can act on the effects in any way: as a residual scale, a shape
+    or a coefficient with a bound. So both gradients are computed again at each value of those.
+    """
+
+    points: np.ndarray
+    gradients: np.ndarray
+
+    def compare(self, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From (n, 2, effect) gradients: the growth in curvature, and the change in the pull."""
+        step = self.points[1] - self.points[0]
+        new, old = (np.abs(own @ step @ [1, -1]) for own in (gradients, self.gradients))
+        floor = _FLAT * step @ step
+        growth = np.clip(np.nan_to_num((new + floor) / (old + floor), nan=1), _FLAT, 1 / _FLAT)
+        change = gradients.mean(axis=1) / growth[:, None] - self.gradients.mean(axis=0)
+        return growth, np.nan_to_num(change, posinf=0, neginf=0)
+
+
 class Conditional(NamedTuple):
     """The effects given the other parameters.
 
@@ -73,8 +96,10 @@ class Conditional(NamedTuple):
         For each factor, the pseudo-inverse of its gradient at the reference and no effects.
     is_exact
         Whether the gradient is linear in the first factor's effects, as it is for normal data.
+    chord
+        If the likelihood has parameters of its own, what shows how those change the quadratic.
     gauge
-        Otherwise, what keeps the coefficients in place as the variances change.
+        Unless it is exact, what keeps the coefficients in place as the variances change.
     """
 
     target: Target
@@ -82,14 +107,24 @@ class Conditional(NamedTuple):
     inverses: list[np.ndarray]
     fit: Quadratic
     is_exact: bool
+    chord: Chord | None
     gauge: Gauge | None = None
 
     def maps(self, others: np.ndarray) -> list[np.ndarray]:
         """See `draw_effects`. By the chain rule, they act on that gradient too."""
         target = self.target
         points = np.where(target.structure.is_direct, self.reference, others)
-        found = target.structure.split(target.slopes(points, np.zeros(self.fit.pull.shape[1])))
+        found = target.structure.split(target.slopes(points, np.zeros(len(self.fit.pull))))
         return [(own @ inverse).mT for own, inverse in zip(found, self.inverses, strict=True)]
+
+    @np.errstate(all="ignore")
+    def _response(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scale and the pull of `draw_effects`."""
+        if self.chord is None:
+            return np.ones(len(others)), np.tile(self.fit.pull, (len(others), 1))
+        points = np.where(self.target.structure.is_direct, others, self.reference)
+        growth, change = self.chord.compare(self.target.slopes(points[:, None], self.chord.points))
+        return np.sqrt(growth), self.fit.pull + change
 
     def noise(self, rng: np.random.Generator, *shape: int) -> tuple[np.ndarray, np.ndarray]:
         """For `draw_effects`. Models with the same groups get the same, whatever else they have."""
@@ -122,14 +157,14 @@ class Conditional(NamedTuple):
         return effects[:, ~is_gauge], log_density[:, ~is_gauge]
 
     def _draw(self, others: np.ndarray, noise: np.ndarray, coins: Any) -> tuple[Any, Any]:
-        target, maps = self.target, self.maps(others)
+        target, given = self.target, (*self._response(others), self.maps(others), noise, coins)
         numbers = self.fit.rest.size + self.fit.own.size + 8 * noise[0].size
         step = min(max(2**19 // numbers, 1), max(len(others) // 2, 16))
 
         @np.errstate(all="ignore")
         def piece(start: int) -> tuple[np.ndarray, np.ndarray]:
             rows = slice(start, start + step)
-            own = jax.tree.map(lambda x: x[rows], (others - self.reference, maps, noise, coins))
+            own = jax.tree.map(lambda x: x[rows], given)
             for fit in (self.fit, self.fit._replace(kept=0)):
                 with contextlib.suppress(np.linalg.LinAlgError):
                     return draw_effects(target.structure, fit, *own)

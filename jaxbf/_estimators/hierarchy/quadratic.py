@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbf._estimators import policy
 from jaxbf._estimators.hierarchy.effects import Quadratic
-from jaxbf._estimators.hierarchy.proposal import Conditional, Target
+from jaxbf._estimators.hierarchy.proposal import Chord, Conditional, Target
 
 # Steps of finite differences, in standard deviations: for curvatures, and for their changes.
 _NEAR, _FAR = 1e-6, 0.5
@@ -48,19 +48,18 @@ def fit_conditional(
     head, tail = np.split(mean, [first])
     within = np.einsum("abl,bl->al", own, head.reshape(terms, levels)).ravel()
     product = np.append(within + tail @ between, rest @ tail + between @ head)
-    links, growth = _links(target, reference, bases, steps[0])
-    # The links include the growth of the gradient at their own draws, and not at the mean of all.
-    links -= np.outer(growth, at_draws[:count].mean(axis=0))
-    pull = np.vstack([at_draws.mean(axis=0) + product, links])
+    pull = at_draws.mean(axis=0) + product
     at_zero = target.slopes(reference, np.zeros(size))
-    gap = (at_zero - pull[0] + _NOISE * mean)[:first] * spread[:first]
+    gap = (at_zero - pull + _NOISE * mean)[:first] * spread[:first]
     is_exact = bool(np.sum(gap**2) < _EXACT_GAP and mean.any())
     skew = None
     if len(draws) > 1 and not is_exact:
         skew = _third_derivatives(target, reference, mean, steps[:terms])
     inverses = [np.linalg.pinv(x, rcond=1e-11) for x in structure.split(at_zero)]
-    fit = Quadratic(own, cross, rest, pull, growth, skew, kept)
-    return Conditional(target, reference, inverses, fit, is_exact)
+    fit = Quadratic(own, cross, rest, pull, skew, kept)
+    points = mean + np.outer([-_FAR, _FAR], steps[0])
+    chord = Chord(points, target.slopes(reference, points)) if structure.is_direct.any() else None
+    return Conditional(target, reference, inverses, fit, is_exact, chord)
 
 
 def _made_positive(
@@ -86,20 +85,6 @@ def _made_positive(
     rest = explained + (axes * np.maximum(left, 0)) @ axes.T * units
     kept = np.linalg.eigvalsh((rest - usual.T @ usual + np.diag(is_grouped)) / units)
     return own.T.copy(), rest, kept.min(initial=1)
-
-
-def _links(
-    target: Target, reference: np.ndarray, bases: np.ndarray, step: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """How the gradient, and the log of the curvature along a step, move with other parameters."""
-    links, growth = np.zeros((len(reference), len(step))), np.zeros(len(reference))
-    if (is_direct := target.structure.is_direct).any():
-        moved = reference + _NEAR * np.vstack([np.eye(len(reference))[is_direct], 0 * reference])
-        found = target.slopes(moved[:, None, None], bases[:, None] + np.outer([-_FAR, _FAR], step))
-        links[is_direct] = np.mean(found[:-1] - found[-1], axis=(1, 2)) / _NEAR
-        curvatures = np.abs(np.sum(found[:, :, 0] - found[:, :, 1], axis=1) @ step) + 1e-300
-        growth[is_direct] = np.log(curvatures[:-1] / curvatures[-1]) / _NEAR
-    return links, growth
 
 
 def _third_derivatives(
