@@ -196,6 +196,14 @@ def test_a_mode_that_only_the_marginal_posterior_has(seed, lesser):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", [16, 49])
+def test_a_coefficient_under_a_horseshoe_is_drawn_like_a_group(seed):
+    model, log_ml = generated.problem("hierarchies", seed)
+    result = bf.marginal_likelihood(model, seed=1)
+    agrees(result, log_ml)
+    assert (result.method, result.diagnostics["num_draws"]) == (METHOD, 512)
+
+
 def test_chains_that_take_over_start_from_the_marginal_modes():
     model, log_ml = generated.problem("hierarchies", 569)
     with warnings.catch_warnings(action="ignore", category=bf.ReliabilityWarning):
@@ -255,3 +263,67 @@ def test_normal_effects_are_drawn_exactly_whatever_the_residual_scale():
         effects, log_density = conditional.draw(others, *conditional.noise(rng, 1, 64))
         log_weights = target.gradients(others, effects[0])[0] - log_density[0]
     assert log_weights.std() < 0.1
+
+
+def learning(effect_fn):
+    """Normal data whose mean is `effect_fn`, given standard normal effects for 40 groups."""
+
+    def model():
+        z = numpyro.sample("z", dist.Normal().expand([40]))
+        numpyro.sample("y", dist.Normal(effect_fn(z[:, None]), 0.3), obs=CURVES)
+
+    return bf.Model(model)
+
+
+TRIALS = np.arange(1, 13.0)
+CURVES = np.random.default_rng(2).normal(
+    0.25 * TRIALS**-0.6 + np.linspace(-0.4, 0.4, 40)[:, None], 0.3
+)
+SCALES = np.exp(np.linspace(-3, 0, 61))
+
+
+def learning_log_ml(means, log_prior):
+    """Of (point, trial) means plus half-normal group intercepts, over points with these masses."""
+    within = CURVES - CURVES.mean(axis=1, keepdims=True)
+    centred = means - means.mean(axis=1, keepdims=True)
+    squares = np.sum(within**2) - 2 * centred @ within.sum(axis=0) + 40 * np.sum(centred**2, axis=1)
+    heights = -squares / 0.18 - 220 * np.log(0.18 * np.pi) - 20 * np.log(12) + log_prior
+    gaps = CURVES.mean(axis=1) - means.mean(axis=1)[:, None]
+    variances = SCALES**2 + 0.09 / 12
+    between = -np.sum(gaps**2, axis=1)[:, None] / variances / 2 - 20 * np.log(2 * np.pi * variances)
+    between += stats.halfnorm.logpdf(SCALES) + np.log(SCALES * 0.05)
+    return special.logsumexp(heights[:, None] + between)
+
+
+def test_a_coefficient_with_a_bound_is_followed_exactly():
+    def mean(z):
+        effect, sd = (numpyro.sample(name, dist.HalfNormal()) for name in ("b", "sd"))
+        return effect + sd * z
+
+    logs = np.linspace(-12, 1, 1301)
+    log_prior = stats.halfnorm.logpdf(np.exp(logs)) + logs + np.log(0.01)
+    result = bf.marginal_likelihood(learning(mean), seed=1)
+    assert result.method == METHOD
+    agrees(result, learning_log_ml(np.outer(np.exp(logs), np.ones(12)), log_prior))
+
+
+def test_a_curved_predictor_is_left_to_chains():
+    def mean(z):
+        size, rate = (numpyro.sample(name, dist.Normal()) for name in "bc")
+        return size * TRIALS ** -jnp.exp(rate) + numpyro.sample("sd", dist.HalfNormal()) * z
+
+    sizes, rates = np.reshape(
+        np.meshgrid(*[np.linspace(-1, 1, 201) * k for k in (1, 6)]), (2, -1, 1)
+    )
+    log_prior = stats.norm.logpdf([sizes, rates]).sum(axis=(0, 2)) + np.log(0.01 * 0.06)
+    result = bf.marginal_likelihood(learning(mean), seed=1)
+    assert result.method != METHOD
+    agrees(result, learning_log_ml(sizes * TRIALS ** -np.exp(rates), log_prior))
+
+
+def test_effects_that_a_coefficient_multiplies_are_left_to_chains():
+    def mean(z):
+        spread = numpyro.sample("cv", dist.HalfNormal())
+        return numpyro.sample("b", dist.Normal()) * (1 + spread * z)
+
+    assert structure(learning(mean)) is None

@@ -15,6 +15,7 @@ from jaxbf._estimators.hierarchy.marginal_modes import (
 from jaxbf._estimators.hierarchy.probes import (
     cover_coefficients,
     cover_others,
+    is_nearly_linear,
     measure_misfit,
 )
 from jaxbf._estimators.hierarchy.proposal import Conditional, Proposal, Target
@@ -73,6 +74,8 @@ def _covered(proposals: list[Proposal], typical: np.ndarray, seed: int) -> list[
     for copula, conditional, *_ in proposals:
         misfit = measure_misfit(conditional, rng)
         if not misfit < policy.max_misfit(conditional.target.structure.factors[0].shape[1]):
+            return []
+        if not is_nearly_linear(conditional):
             return []
         covers = cover_others(copula, conditional, typical, rng), cover_coefficients(conditional)
         target, (draws, spread) = conditional.target, conditional.typical_draws(rng, copula.centre)

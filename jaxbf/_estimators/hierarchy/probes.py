@@ -10,6 +10,9 @@ from jaxbf._estimators import policy
 from jaxbf._estimators.hierarchy.copula import Copula
 from jaxbf._estimators.hierarchy.proposal import Conditional
 
+# Relative to the log likelihood: what rounding can leave of a difference that should be zero.
+_ROUNDING = 1e-11
+
 
 def measure_misfit(conditional: Conditional, rng: np.random.Generator) -> float:
     """The variance that a mirrored pair of group effects gives a log weight: 0 for normal data."""
@@ -20,6 +23,44 @@ def measure_misfit(conditional: Conditional, rng: np.random.Generator) -> float:
     )
     log_weights = conditional.target.gradients(centre, effects[0])[0] - log_density[0]
     return float(np.var(np.logaddexp(*log_weights.reshape(2, -1))))
+
+
+def is_nearly_linear(conditional: Conditional) -> bool:
+    """Whether the log likelihood is close to a parabola in each coefficient.
+
+    Where coefficients act in other ways than through a linear predictor, the posterior has curved
+    tails that no draw reaches, and the weights do not show that.
+    """
+    target, steps = conditional.target, policy.NONLINEARITY_STEPS
+    if (is_grouped := target.structure.is_grouped).all():
+        return True
+    # A last line moves the group effects alone, which shows whether the data are normal.
+    lines = np.vstack([_coefficient_lines(conditional), is_grouped / is_grouped.sum() ** 0.5])
+    effects = _effects_at(conditional, np.vstack([0 * lines[0], *(steps[:, None, None] * lines)]))
+    log_prior, log_joint = target.split_heights(conditional.reference, effects)
+    likelihood = np.nan_to_num(log_joint - log_prior, nan=-np.inf, neginf=-np.inf)
+    # (side, step, line), from the mean outwards.
+    heights = (likelihood.reshape(2, -1)[:, 1:] - likelihood[0]).reshape(2, len(steps), -1)
+    near, far, ratio = heights[:, 0], heights[:, 1], steps[1] / steps[0]
+    gaps = far - ratio * (near - near[::-1]) / 2 - ratio**2 * (near + near[::-1]) / 2
+    slopes = np.diff(heights, axis=1, prepend=0) / np.diff(steps, prepend=0)[:, None]
+    is_convex = np.diff(slopes, axis=1) > policy.SLOPE_TOLERANCE * (1 + np.abs(slopes[:, 1:]))
+    *own, of_groups = np.abs(gaps).max(axis=0)
+    is_normal = of_groups < _ROUNDING * (1 + abs(likelihood[0]))
+    return bool(np.max(own) < policy.max_nonlinearity(is_normal, not is_convex[..., :-1].any()))
+
+
+def _effects_at(conditional: Conditional, noise: np.ndarray) -> np.ndarray:
+    """The effects at the reference and (n, effect) noise, and then at its mirror image."""
+    return conditional.draw(conditional.reference[None], noise[None])[0][0]
+
+
+def _coefficient_lines(conditional: Conditional) -> np.ndarray:
+    """(coefficient, effect) unit noise that moves each one, with the rest at their means."""
+    is_own = ~conditional.target.structure.is_grouped
+    axes = 1.0 * (np.flatnonzero(is_own)[:, None] == np.arange(len(is_own)))
+    lines = np.subtract(*np.split(_effects_at(conditional, axes)[:, is_own], 2)).T
+    return lines / np.linalg.norm(lines, axis=1, keepdims=True) @ axes
 
 
 def _scan(
@@ -101,17 +142,11 @@ def cover_coefficients(conditional: Conditional) -> core.Cover | None:
     is_own = ~target.structure.is_grouped
     if not (count := int(is_own.sum())):
         return None
-
-    def place(noise: np.ndarray) -> np.ndarray:
-        padded = np.zeros((1, len(noise), len(is_own)))
-        padded[..., is_own] = noise
-        return conditional.draw(centre, padded)[0][0]
-
-    ends = place(np.eye(count))[:, is_own]
-    lines, distances = (ends[:count] - ends[count:]).T, policy.COEFFICIENT_DISTANCES
-    lines = lines / np.linalg.norm(lines, axis=1, keepdims=True)
+    lines, distances = _coefficient_lines(conditional), policy.COEFFICIENT_DISTANCES
     means = np.vstack(distances[:, None, None] * lines)
-    heights = target.gradients(centre, place(np.vstack([0 * means[0], means])))[0].reshape(2, -1)
+    effects = _effects_at(conditional, np.vstack([0 * means[0], means]))
+    lines, means = lines[:, is_own], means[:, is_own]
+    heights = target.gradients(centre, effects)[0].reshape(2, -1)
     widths = np.repeat(np.gradient(distances), count)
     log_masses = np.nan_to_num(heights[:, 1:] - heights[0, 0], nan=-np.inf).max(axis=0)
     is_heavy = log_masses > math.log(policy.HEAVY_TAIL) - np.sum(means**2, axis=1) / 2

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxbf import core
+from jaxbf._checks import inspect_at
 from jaxbf._estimators import policy
 from jaxbf._estimators.hierarchy.copula import Copula, whitened
 from jaxbf._estimators.hierarchy.effects import Quadratic, draw_effects
@@ -43,6 +44,12 @@ class Target:
         rows = (points.reshape(1, -1, points.shape[-1]),)
         heights, gradients = block.run(self.job.programs.gradients(block), rows)
         return heights[0].reshape(points.shape[:-1]), gradients[0].reshape(points.shape)
+
+    def split_heights(self, others: np.ndarray, effects: np.ndarray) -> tuple[Any, Any]:
+        """The log prior and the log joint, at (n, effect) values."""
+        cells = self._block.cells.take(np.zeros(len(effects), int))
+        found = inspect_at(self.job.programs, cells, self.join(others, effects), np.zeros(()))
+        return found.log_prior, found.log_joint
 
     def slopes(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """The gradient of the log joint in the effects, without the groups' normal prior."""

@@ -1,11 +1,12 @@
 """Find a model's group effects from its density alone, however the model is written.
 
 They are standard normal coordinates that fall into levels, no two of which meet in the likelihood.
-A wrong guess costs only time, since every weight comes from the model's own density.
+Every weight comes from the model's own density, so the structure only guides the draws.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import hadamard
@@ -19,6 +20,10 @@ from jaxbf._model import Cells
 _ROUNDING = 1e-12
 # A coordinate between two bounds rounds on to them before it gets this far.
 _BOUNDED = 100
+_NONE = np.zeros(0, int)
+
+Sets = Sequence[np.ndarray] | np.ndarray
+"""Sets of coordinates, or single ones."""
 
 
 class Structure(NamedTuple):
@@ -76,9 +81,65 @@ class Structure(NamedTuple):
         return [own.reshape(*own.shape[:-1], *factor.shape) for own, factor in pairs]
 
 
+class _Probe:
+    """One cell's density at a point from its prior, and with some coordinates moved from there."""
+
+    def __init__(self, programs: Programs, cell: Cells) -> None:
+        self._programs, self._cell, self._rng = programs, cell, np.random.default_rng(0)
+        noise = 0.3 * self._rng.standard_normal((1, cell.density.dim))
+        self._base = place_points(programs, cell, noise, np.ones(1))[0][0]
+        self._step = 0.3 * self._rng.random(cell.density.dim)
+
+    def _heights(self, moved: Sets, zeroed: np.ndarray = _NONE, shut: np.ndarray = _NONE) -> Any:
+        """The log prior and the log joint before any move, and after each."""
+        points = np.tile(self._base, (1 + len(moved), 1))
+        points[:, zeroed], points[:, shut] = 0, -_BOUNDED
+        for point, own in zip(points[1:], moved, strict=True):
+            point[own] += self._step[own]
+        cells = self._cell.take(np.zeros(len(points), int))
+        found = inspect_at(self._programs, cells, points, np.zeros(()))
+        return found.log_prior, found.log_joint
+
+    def matter(
+        self, moved: Sets, zeroed: np.ndarray = _NONE, shut: np.ndarray = _NONE
+    ) -> np.ndarray:
+        """Whether each set reaches the likelihood, when some effects or ``shut`` scales are 0."""
+        log_prior, log_joint = self._heights(moved, zeroed, shut)
+        changes = np.abs(log_joint - log_prior - (log_joint - log_prior)[0])[1:]
+        return ~(changes <= _ROUNDING * abs(log_joint[0]) + 1e-10)
+
+    def are_standard_normal(self, sets: Sets) -> np.ndarray:
+        priors, squares = self._heights(sets)[0], self._base**2 - (self._base + self._step) ** 2
+        expected = [np.sum(squares[own]) / 2 for own in sets]
+        return np.isclose(priors[1:] - priors[0], expected, rtol=1e-9, atol=1e-7)
+
+    def are_alike(self, first: np.ndarray, second: np.ndarray) -> bool:
+        """Whether some levels of one term leave the other levels of another alone."""
+        is_chosen = self._rng.permutation(len(first)) % 2 == 0
+        own = first[is_chosen], second[~is_chosen]
+        found = self._heights([*own, np.concatenate(own)])[1]
+        return bool(abs(found @ [1, -1, -1, 1]) <= _ROUNDING * abs(found[0]) + 1e-10)
+
+
+def _group_terms(probe: _Probe, sites: list[np.ndarray]) -> list[np.ndarray]:
+    """The (term, level) coordinates of each grouping factor, or none if there are too many."""
+    factors = list[list[np.ndarray]]()
+    for site, is_standard in zip(sites, probe.are_standard_normal(sites), strict=True):
+        terms = np.moveaxis(site, np.argmax(site.shape), -1).reshape(-1, max(site.shape))
+        for term in terms if is_standard and len(terms) <= policy.MAX_TERMS else ():
+            like = (x for x in factors if len(x[0]) == len(term) and probe.are_alike(x[0], term))
+            if (factor := next(like, None)) is not None:
+                factor.append(term)
+            elif probe.are_alike(term, term):
+                factors.append([term])
+            if len(factors) > policy.MAX_FACTORS:
+                return []
+    return [np.array(own) for own in factors if len(own) <= min(len(own[0]), policy.MAX_TERMS)]
+
+
 def find_structure(programs: Programs, cell: Cells) -> Structure | None:
-    """One cell's structure, unless it has too many parameters that are not group effects."""
-    density, rng = cell.density, np.random.default_rng(0)
+    """One cell's structure, unless it is too far from that of a mixed model."""
+    density = cell.density
     sites = [
         np.arange(block.start, block.stop).reshape(block.shape)
         for block in density.blocks
@@ -86,59 +147,34 @@ def find_structure(programs: Programs, cell: Cells) -> Structure | None:
     ]
     if not sites or density.dim - sum(site.size for site in sites) > policy.MAX_OTHERS:
         return None
-    noise = 0.3 * rng.standard_normal((1, density.dim))
-    base = place_points(programs, cell, noise, np.ones(1))[0][0]
-    step = 0.3 * rng.random(density.dim)
-
-    def heights(*moved: np.ndarray) -> np.ndarray:
-        """The log prior and the log joint at the base, and with each set of coordinates moved."""
-        points = np.tile(base, (1 + len(moved), 1))
-        for point, own in zip(points[1:], moved, strict=True):
-            point[own] += step[own]
-        found = inspect_at(programs, cell.take(np.zeros(len(points), int)), points, np.zeros(()))
-        return np.stack([found.log_prior, found.log_joint])
-
-    def are_alike(first: np.ndarray, second: np.ndarray) -> bool:
-        """Whether some levels of one term leave the other levels of another alone."""
-        is_chosen = rng.permutation(len(first)) % 2 == 0
-        own = first[is_chosen], second[~is_chosen]
-        found = heights(*own, np.concatenate(own))[1]
-        return bool(abs(found @ [1, -1, -1, 1]) <= _ROUNDING * abs(found[0]) + 1e-10)
-
-    priors, factors = heights(*sites)[0], list[list[np.ndarray]]()
-    for site, change in zip(sites, priors[1:] - priors[0], strict=True):
-        expected = np.sum(base[site] ** 2 - (base + step)[site] ** 2) / 2
-        terms = np.moveaxis(site, np.argmax(site.shape), -1).reshape(-1, max(site.shape))
-        if not math.isclose(change, expected, abs_tol=1e-7) or len(terms) > policy.MAX_TERMS:
-            continue
-        for term in terms:
-            like = (own for own in factors if len(own[0]) == len(term) and are_alike(own[0], term))
-            if (factor := next(like, None)) is not None:
-                factor.append(term)
-            elif are_alike(term, term):
-                factors.append([term])
-            if len(factors) > policy.MAX_FACTORS:
-                return None
-    kept = [np.array(own) for own in factors if len(own) <= min(len(own[0]), policy.MAX_TERMS)]
-    if not kept:
+    probe = _Probe(programs, cell)
+    if not (factors := _group_terms(probe, sites)):
         return None
-    effects = np.concatenate([factor.ravel() for factor in kept])
+    terms = [term for factor in factors for term in factor]
+    effects = np.concatenate(terms)
     rest = np.setdiff1d(np.arange(density.dim), effects)
     if not 0 < len(rest) <= min(policy.MAX_OTHERS, density.dim / 2):
         return None
-
-    def reach_likelihood() -> np.ndarray:
-        log_prior, log_joint = heights(*rest)
-        changes = np.abs(log_joint - log_prior - (log_joint - log_prior)[0])[1:]
-        return ~(changes <= _ROUNDING * abs(log_joint[0]) + 1e-10)
-
-    num_idle = int(np.sum(~reach_likelihood()))
-    base[effects] = 0
-    is_direct = reach_likelihood()
     sizes = [block.stop - block.start for block in density.blocks]
-    reach = np.repeat([block.safe_range[1] for block in density.blocks], sizes)[rest]
-    is_other = np.isfinite(reach) | ~is_direct
-    by_size = tuple(sorted(kept, key=np.size, reverse=True))
-    kinds = is_direct[is_other], reach[is_other] > _BOUNDED
-    found = Structure(by_size, rest[~is_other], rest[is_other], *kinds, num_idle)
+    reach = np.repeat([block.safe_range[1] for block in density.blocks], sizes)
+    is_live, is_live_term = np.split(probe.matter([*rest, *terms]), [len(rest)])
+    direct = rest[probe.matter(rest, effects)]
+    coefficients = direct[np.isinf(reach[direct])]
+    # A coefficient that multiplies group effects makes a funnel, whose neck no draw would reach.
+    if np.any(is_live_term & ~probe.matter(terms, coefficients)):
+        return None
+
+    # A coefficient with an unknown scale, as in a horseshoe, is a factor of one level.
+    scales = direct[np.isfinite(reach[direct]) & (reach[direct] > _BOUNDED)]
+    if len(scales := scales[~probe.matter(scales, np.append(effects, coefficients))]):
+        lone = coefficients[~probe.matter(coefficients, effects, scales)]
+        if len(lone) > policy.MAX_TERMS or not probe.are_standard_normal(lone).all():
+            return None
+        factors += list(lone.reshape(-1, 1, 1))
+        effects, coefficients = np.append(effects, lone), np.setdiff1d(coefficients, lone)
+        direct = rest[probe.matter(rest, effects)]
+    others = np.setdiff1d(rest, np.append(effects, coefficients))
+    by_size = tuple(sorted(factors, key=np.size, reverse=True))
+    kinds = np.isin(others, direct), reach[others] > _BOUNDED
+    found = Structure(by_size, coefficients, others, *kinds, int(np.sum(~is_live)))
     return found if len(found.others) and found.work <= policy.MAX_DRAW_WORK else None

@@ -160,6 +160,9 @@ MEAN_GRADIENT_PAIRS, CURVATURE_PAIRS = 32, 4
 """The mirrored draws over which the quadratic's gradient is averaged, and at last its curvature."""
 MISFIT_PAIRS = 128
 """The draws that show how far the effects are from normal."""
+NONLINEARITY_STEPS, SLOPE_TOLERANCE = np.array([1.0, 3, 6, 12, 24]), 0.01
+"""The likelihood is read at these standard deviations of each coefficient. The first two show its
+distance from a parabola, and a slope that rises by more than this share shows it is not concave."""
 FEW_LEVELS, CONFOUNDED_SHARE = 16, 2e-3
 """With fewer levels, or so little of a curvature left by other effects, a factor is confounded with
 those, and the gradient of its variance takes several draws."""
@@ -181,6 +184,15 @@ def max_misfit(num_levels: int) -> float:
     sum of many groups' small misfits has no such tail.
     """
     return min(max(num_levels / 600, 0.2), 2)
+
+
+def max_nonlinearity(is_normal: bool, is_concave: bool) -> float:
+    """The most by which the log likelihood may miss a parabola, past which MCMC takes over.
+
+    With normal data only a curved predictor makes it miss. Rare events do so too, but leave it
+    concave, and the defensive mixtures cover such tails.
+    """
+    return 1.5 if is_concave and not is_normal else 0.15
 
 
 def num_pairs(misfit: float, dim: int) -> int:
