@@ -63,9 +63,15 @@ def fit_proposals(
 
 
 def _are_at(proposals: list[Proposal], modes: list[MarginalMode], rng: np.random.Generator) -> bool:
-    """Whether each proposal is still at the mode that it was fitted from."""
-    pairs = zip(proposals, modes, strict=False)
-    return all(mode_at(proposal.conditional, rng).is_near(mode) for proposal, mode in pairs)
+    """Whether each proposal is still at the mode that it was fitted from.
+
+    A coefficient's scale can have a shoulder at its prior, from which a fit slides to the top.
+    """
+    for proposal, mode in zip(proposals, modes, strict=False):
+        own, structure = mode_at(proposal.conditional, rng), mode.conditional.target.structure
+        if not (own.is_near(mode) or (structure.is_shrinking.any() and own.is_near(modes[0]))):
+            return False
+    return True
 
 
 def _covered(proposals: list[Proposal], typical: np.ndarray, seed: int) -> list[Proposal]:

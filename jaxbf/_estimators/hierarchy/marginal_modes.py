@@ -66,7 +66,8 @@ def choose_starts(job: Job, cell: Cells, structure: Structure, climbs: Climbs) -
     """
     heights, ends = climbs.ends.log_density, climbs.ends.position
     ends = ends[np.argsort(-heights)[: within_reach(heights, cell.density.dim).sum()]]
-    direct = np.append(structure.coefficients, structure.others[structure.is_direct])
+    is_free = structure.is_direct | structure.is_shrinking
+    direct = np.concatenate([structure.coefficients, structure.lone, structure.others[is_free]])
     bare, starts = _fit_without_groups(job, cell, structure, climbs, direct), [ends[0]]
     distances = np.abs((bare - climbs.centre) / climbs.spread)[direct]
     if climbs.is_doubtful or np.any(distances > policy.CONFLICT_DISTANCE):
@@ -82,13 +83,13 @@ def _fit_without_groups(
 ) -> np.ndarray:
     """The highest point with no group effects, from optimisations that start under flat priors."""
     stops = [block.stop for block in cell.density.blocks]
-    own = np.searchsorted(stops, structure.others[structure.is_direct], "right")
+    own = np.searchsorted(stops, np.intersect1d(structure.others, direct), "right")
     sites, is_free = np.repeat(np.unique([*own, len(stops)]), 2), np.isin(range(stops[-1]), direct)
     signs = np.resize([1, -1], len(sites))[:, None] * np.isin(
-        range(stops[-1]), structure.coefficients
+        range(stops[-1]), np.setdiff1d(direct, structure.others)
     )
     points = climbs.centre + signs * np.minimum(climbs.spread, 1) / 2
-    points[:, structure.effects[structure.is_grouped]] = 0
+    points[:, np.setdiff1d(structure.effects, direct)] = 0
     block = job.programs.host_block(cell)
     first = block.put_arrays(exactly(points, is_free)._replace(site=sites))
     ends = climb(job, block, first, policy.SEARCH_STEPS, policy.search_tolerance(1))[1]
@@ -103,16 +104,19 @@ def find_modes(
     Also returns whether they can be relied on: not if either of the first two optimisations failed.
     """
     is_sure = True
-    found = []
+    found: list[MarginalMode] = []
     for at, target in enumerate(targets):
+        num_before = len(found)
         with contextlib.suppress(np.linalg.LinAlgError):
             centre = (_from_below if at == 1 else _from_above)(target, typical)
-            conditional = _locate(target, centre, rng)
-            # A quadratic of larger effects serves for smaller ones, and not the reverse.
-            if at != 1 and (higher := higher_mode(conditional, rng)) is not None:
-                conditional = _locate(target, higher, rng)
-            found += [own] if np.isfinite((own := mode_at(conditional, rng)).height) else []
-        is_sure &= not len(found) <= at < 2
+            located = [_locate(target, centre, rng)]
+            if at != 1 and (higher := higher_mode(located[0], rng)) is not None:
+                # A quadratic of larger effects serves for smaller ones, and not the reverse. But
+                # as a coefficient's scale grows the groups' may shrink, so then both are kept.
+                is_kept = target.structure.is_shrinking.any()
+                located = [*located[: int(is_kept)], _locate(target, higher, rng)]
+            found += [own for x in located if np.isfinite((own := mode_at(x, rng)).height)]
+        is_sure &= at > 1 or len(found) > num_before
     modes: list[MarginalMode] = []
     for own in sorted(found, key=lambda each: -each.height):
         is_heavy = not modes or own.height > modes[0].height - policy.NEGLIGIBLE_MARGINAL
@@ -136,11 +140,14 @@ def _from_below(target: Target, typical: np.ndarray) -> np.ndarray:
     The coefficients then stay by the data, however their priors pull.
     """
     structure, centre = target.structure, _from_above(target, typical)
+    centre = np.where(structure.is_shrinking, target.start[structure.others], centre)
     fit = fit_conditional(
         target, centre, np.zeros((1, len(target.origin))), 1, _first_steps(target)
     ).fit
     width = max(np.einsum("aal->l", fit.own).mean(), 1) ** 0.5
-    return centre - np.log(width) * (structure.is_scale & ~structure.is_direct)
+    return centre - np.log(width) * (
+        structure.is_scale & ~structure.is_direct & ~structure.is_shrinking
+    )
 
 
 def _first_steps(target: Target) -> np.ndarray:
@@ -155,7 +162,9 @@ def _from_above(target: Target, typical: np.ndarray) -> np.ndarray:
     """
     structure = target.structure
     start, typical = target.start[structure.others], typical[structure.others]
-    variances = np.where(structure.is_scale, np.maximum(start, typical), typical)
+    variances = np.where(
+        structure.is_scale & ~structure.is_shrinking, np.maximum(start, typical), typical
+    )
     return np.where(structure.is_direct, start, variances)
 
 

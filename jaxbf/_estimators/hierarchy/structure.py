@@ -40,6 +40,8 @@ class Structure(NamedTuple):
         Those of all else: variance parameters, and the likelihood's own.
     is_direct, is_scale
         For each of the others, whether it is of the second kind, and whether it has no upper bound.
+    is_shrinking
+        Whether it is the unknown scale of some `lone` coefficients.
     num_idle
         The parameters that did not reach the likelihood at all, as those that a null fixes do not.
     """
@@ -49,11 +51,17 @@ class Structure(NamedTuple):
     others: np.ndarray
     is_direct: np.ndarray
     is_scale: np.ndarray
+    is_shrinking: np.ndarray
     num_idle: int
 
     @property
     def effects(self) -> np.ndarray:
         return np.concatenate([*map(np.ravel, self.factors), self.coefficients])
+
+    @property
+    def lone(self) -> np.ndarray:
+        """The coefficients that are factors of one level, since their scale is unknown."""
+        return np.array([own.item() for own in self.factors if own.size == 1], int)
 
     @property
     def is_grouped(self) -> np.ndarray:
@@ -175,6 +183,10 @@ def find_structure(programs: Programs, cell: Cells) -> Structure | None:
         direct = rest[probe.matter(rest, effects)]
     others = np.setdiff1d(rest, np.append(effects, coefficients))
     by_size = tuple(sorted(factors, key=np.size, reverse=True))
-    kinds = np.isin(others, direct), reach[others] > _BOUNDED
+    kinds = (
+        np.isin(others, direct),
+        reach[others] > _BOUNDED,
+        np.isin(others, np.setdiff1d(scales, direct)),
+    )
     found = Structure(by_size, coefficients, others, *kinds, int(np.sum(~is_live)))
     return found if len(found.others) and found.work <= policy.MAX_DRAW_WORK else None
