@@ -205,6 +205,13 @@ def test_a_coefficient_under_a_horseshoe_is_drawn_like_a_group(seed):
     assert result.diagnostics["num_draws"] <= 2048
 
 
+@pytest.mark.parametrize("seed", [3042, 3073])
+def test_a_few_groups_under_a_prior_that_conflicts_with_them(seed):
+    model, log_ml = generated.problem("hierarchies", seed)
+    assert len(model.inputs["y"]) == 6
+    agrees(bf.marginal_likelihood(model, seed=seed), log_ml)
+
+
 def test_chains_that_take_over_start_from_the_marginal_modes():
     model, log_ml = generated.problem("hierarchies", 569)
     with warnings.catch_warnings(action="ignore", category=bf.ReliabilityWarning):

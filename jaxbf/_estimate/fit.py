@@ -204,6 +204,7 @@ def _fit_without_nuts(job: Job, model: Model, part: Part) -> Fit | None:
     """The fit of a large mixed model, unless its group effects cannot be proposed well."""
     density = part.cells.density
     is_large = density.graph.work(JOINT, [0])[0] >= policy.MIN_METROPOLIS_WORK
+    is_large &= density.dim > policy.SMALL_DIM
     if not (
         is_large and policy.may_draw_effects(None, job.sampler, density, job.engine.vectorized)
     ):

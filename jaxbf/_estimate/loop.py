@@ -231,9 +231,13 @@ def _retry(job: Job, anchors: Anchors, batch: Batch, mask: np.ndarray, action: A
         surveys.look_again(job, anchors, batch, mask, must_move=True)
         if not (mask := mask & batch.block.active).any():
             return
-    if batch.estimator == "hierarchy" and batch.block.cells.density in job.stand_ins - job.searched:
-        raise Funnel(batch.block.cells.density, ())
-    non_centre(batch.block.cells.density)
+    density = batch.block.cells.density
+    if batch.estimator == "hierarchy" and density.dim <= policy.SMALL_DIM:
+        job.structures[density] = None
+        raise Funnel(density, ())
+    if batch.estimator == "hierarchy" and density in job.stand_ins - job.searched:
+        raise Funnel(density, ())
+    non_centre(density)
     batch.chains = batch.state.chains
     new = _move(job, anchors, batch, mask, "chains")
     new.state, new.needs_warm_up, new.num_repairs = None, False, batch.num_repairs + 1

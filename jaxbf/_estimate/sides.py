@@ -12,7 +12,7 @@ from jaxbf._estimators import bridge, policy, thermodynamic
 from jaxbf._estimators.contract import GIVEN
 from jaxbf._estimators.hierarchy.estimator import structure_of
 from jaxbf._estimators.job import Job
-from jaxbf._model import Model, Part
+from jaxbf._model import Density, Model, Part
 from jaxbf.results import Fingerprint, MarginalLikelihood, Observations
 
 # Among a table's non-centred sites, which checkpoints save, such names count the failed stand-ins.
@@ -135,7 +135,7 @@ class Side:
             model, density = part.model.integrated(number), part.cells.density
             settings = job.method, job.sampler, density, job.engine.vectorized
             if model is part.model and not number and policy.may_draw_effects(*settings):
-                model = model.expanded(density.centred)
+                model = _with_standard_effects(model, density)
             if model is not part.model and not isinstance(self.source, Fit):
                 part = part.in_form(model)
                 job.stand_ins.add(part.cells.density)
@@ -161,6 +161,14 @@ class Side:
         cell = self.table.cell_of_row[row]
         index = np.searchsorted(self.offsets, cell, "right") - 1
         return observations(job.programs, self.parts[index], cell - self.offsets[index])
+
+
+def _with_standard_effects(model: Model, density: Density) -> Model:
+    """The form in which group effects are looked for. A small model keeps any integrated out."""
+    if density.dim > policy.SMALL_DIM:
+        return model.expanded(density.centred)
+    size = sum(own.stop - own.start for own in density.blocks if own.name in density.centred)
+    return model.non_centring(density.centred) if 2 * size >= density.dim else model
 
 
 def model_of(source: Any) -> Model | None:

@@ -125,6 +125,9 @@ def look_further(job: Job, anchors: Anchors, batch: Batch, given: np.ndarray | N
         # Such ends mostly lie along one ridge, which is gone when the effects are integrated out.
         climbs = batch.chains.climbs._replace(is_doubtful=block.put(doubts > Doubt.NONE))
         batch.chains, doubts = batch.chains._replace(climbs=climbs), doubts * (doubts != Doubt.ENDS)
+        if density.dim <= policy.SMALL_DIM:
+            # It is here since a survey may fail it, and goes back to one if this estimator does.
+            return None
     earlier = [
         own.survey.modes.position[: policy.SHARED_MODES]
         for own in anchors.findings.values()

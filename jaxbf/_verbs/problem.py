@@ -61,6 +61,8 @@ def set_up(
             cells = side.stand_in(index).cells
             if cells is not part.cells and not cells.density.has_quadrature:
                 prepare_validation(job.programs, cells)
+                # A small model seldom needs its effects drawn.
+                cells = cells if cells.density.dim > policy.SMALL_DIM else part.cells
             if cells.density.dim and not isinstance(side.source, Fit):
                 # The sampler is too dear to compile for a question that may yet be refused.
                 first = policy.first_estimator(job.method, job.sampler, cells.density)

@@ -94,8 +94,10 @@ class _Probe:
 
     def __init__(self, programs: Programs, cell: Cells) -> None:
         self._programs, self._cell, self._rng = programs, cell, np.random.default_rng(0)
-        noise = 0.3 * self._rng.standard_normal((1, cell.density.dim))
-        self._base = place_points(programs, cell, noise, np.ones(1))[0][0]
+        noise = 0.3 * self._rng.standard_normal(cell.density.dim)
+        noise = np.stack([noise, 0 * noise, 0 * noise + 1])
+        places = place_points(programs, cell, noise, np.array([1, np.inf, np.inf]))[0]
+        self._base, self._centre, self._spread = *places[:2], np.abs(places[2] - places[1])
         self._step = 0.3 * self._rng.random(cell.density.dim)
 
     def _heights(self, moved: Sets, zeroed: np.ndarray = _NONE, shut: np.ndarray = _NONE) -> Any:
@@ -104,6 +106,9 @@ class _Probe:
         points[:, zeroed], points[:, shut] = 0, -_BOUNDED
         for point, own in zip(points[1:], moved, strict=True):
             point[own] += self._step[own]
+        return self._at(points)
+
+    def _at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         cells = self._cell.take(np.zeros(len(points), int))
         found = inspect_at(self._programs, cells, points, np.zeros(()))
         return found.log_prior, found.log_joint
@@ -115,6 +120,20 @@ class _Probe:
         log_prior, log_joint = self._heights(moved, zeroed, shut)
         changes = np.abs(log_joint - log_prior - (log_joint - log_prior)[0])[1:]
         return ~(changes <= _ROUNDING * abs(log_joint[0]) + 1e-10)
+
+    def has_conflict(self, coefficients: np.ndarray, effects: np.ndarray) -> bool:
+        """Whether, without group effects, the data favour a coefficient far out in its prior."""
+        distances = np.outer([-1, 1], policy.CONFLICT_SCAN).ravel()
+        for at in coefficients:
+            points = np.tile(self._centre, (len(distances), 1))
+            points[:, effects] = 0
+            points[:, at] += self._spread[at] * distances
+            log_prior, log_joint = self._at(points)
+            with np.errstate(invalid="ignore"):
+                best = np.nan_to_num(log_joint - log_prior, nan=-np.inf).argmax()
+            if abs(distances[best]) > policy.CONFLICT_DISTANCE:
+                return True
+        return False
 
     def are_standard_normal(self, sets: Sets) -> np.ndarray:
         priors, squares = self._heights(sets)[0], self._base**2 - (self._base + self._step) ** 2
@@ -189,4 +208,9 @@ def find_structure(programs: Programs, cell: Cells) -> Structure | None:
         np.isin(others, np.setdiff1d(scales, direct)),
     )
     found = Structure(by_size, coefficients, others, *kinds, int(np.sum(~is_live)))
+    if density.dim <= policy.SMALL_DIM:
+        # Other estimators are quicker, but can miss a mode that only the marginal posterior has.
+        is_plain = found.is_direct.sum() <= 1 and found.is_scale[found.is_direct].all()
+        if not (is_plain and probe.has_conflict(np.append(coefficients, found.lone), effects)):
+            return None
     return found if len(found.others) and found.work <= policy.MAX_DRAW_WORK else None

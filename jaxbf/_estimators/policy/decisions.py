@@ -16,6 +16,7 @@ from jaxbf._estimators.policy.estimators import (
     MIN_DRAW_EFFICIENCY,
     MIN_DRAW_ESS,
     MIN_EFFICIENCY,
+    MIN_HIERARCHY_DIM,
     MIN_HMC_DIM,
     MIN_ORDINATE_EFFICIENCY,
     MIN_ORDINATE_ESS,
@@ -111,7 +112,7 @@ def may_draw_effects(method: Method, sampler: NUTS, density: Density, is_vectori
     """Whether to look for group effects, which are drawn on the host and so not for a GPU."""
     is_smooth = density.is_plain and not density.is_rough
     is_open = method is None and _is_left_open(sampler) and not is_vectorized
-    return is_open and is_smooth and density.dim > SMALL_DIM
+    return is_open and is_smooth and density.dim >= MIN_HIERARCHY_DIM
 
 
 def _is_left_open(sampler: NUTS) -> bool:

@@ -129,6 +129,9 @@ NUM_MARGINAL_STARTS, CONFLICT_DISTANCE = 3, 2.5
 """Those runs start from so many of the search's end points if it is in doubt. They also start from
 a fit without group effects if, in that fit, a parameter lies so many of its prior's spreads from
 the prior's centre."""
+CONFLICT_SCAN, MIN_HIERARCHY_DIM = np.append(0, np.geomspace(1, 1e7, 31)), 6
+"""A small model's group effects are drawn only if there is such a conflict, which is looked for at
+these spreads of each coefficient. It needs so many parameters to have a few groups."""
 SAME_MARGINAL_GAP, SAME_MARGINAL_SHIFT = 5.0, 2.5
 NEGLIGIBLE_MARGINAL, MAX_MARGINAL_MODES = 25.0, 2
 """Two runs are in one mode if each coefficient is within so many standard deviations, and each log
