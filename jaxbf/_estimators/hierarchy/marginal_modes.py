@@ -118,8 +118,10 @@ def find_modes(
             found += [own for x in located if np.isfinite((own := mode_at(x, rng)).height)]
         is_sure &= at > 1 or len(found) > num_before
     modes: list[MarginalMode] = []
+    has_shoulder = targets[0].structure.is_shrinking.any()
+    depth = policy.NEGLIGIBLE_SHOULDER if has_shoulder else policy.NEGLIGIBLE_MARGINAL
     for own in sorted(found, key=lambda each: -each.height):
-        is_heavy = not modes or own.height > modes[0].height - policy.NEGLIGIBLE_MARGINAL
+        is_heavy = not modes or own.height > modes[0].height - depth
         modes += [own] if is_heavy and not any(map(own.is_near, modes)) else []
     return modes, is_sure
 

@@ -136,6 +136,9 @@ SAME_MARGINAL_GAP, SAME_MARGINAL_SHIFT = 5.0, 2.5
 NEGLIGIBLE_MARGINAL, MAX_MARGINAL_MODES = 25.0, 2
 """Two runs are in one mode if each coefficient is within so many standard deviations, and each log
 scale within so much. A mode so much lower is left out, and with more modes MCMC takes over."""
+NEGLIGIBLE_SHOULDER = 10.0
+"""The unknown scale of a coefficient nearly always has a shoulder at its prior. One that is so much
+lower is left to the defensive mixture."""
 MAX_MARGINAL_SCATTER, MAX_OCCAM = 3.0, 12.0
 """A run has failed if its log weights have a wider interquartile range, or lie further below the
 joint density at its start than integrating out each parameter can explain."""
