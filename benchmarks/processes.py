@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from importlib.metadata import version
+from pathlib import Path
 
 
 def peak_gib():
@@ -20,16 +21,21 @@ def peak_gib():
     return peak / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def measure(module, function, *args, least=2, most=40, seconds=15, limit=None):
-    """Each item of ``module.function(*args)``, a dictionary, with its ``seconds`` and ``peak``.
+def measure(
+    module, function, *args, least=2, most=40, seconds=15, limit=None, folder=None, **kwargs
+):
+    """Each item of ``module.function(*args, **kwargs)``, with its ``seconds`` and ``peak``.
 
     It takes at least ``least`` items, and up to ``most`` while the later ones have taken less than
     ``seconds``. At ``limit`` seconds the process is stopped, and the items so far are returned.
+    With ``folder`` the code is that of the checkout there.
     """
-    order = json.dumps([module, function, args, least, most, seconds])
-    command = [sys.executable, "-m", __spec__.name, order]
+    order = json.dumps([module, function, args, kwargs, least, most, seconds])
+    # As text, this file runs in any checkout, and imports from the folder that it is run in.
+    command = [sys.executable, "-c", Path(__file__).read_text("utf-8"), order]
     start = time.time()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as worker:
+    options = {"stdout": subprocess.PIPE, "text": True, "process_group": 0, "cwd": folder}
+    with subprocess.Popen(command, **options) as worker:
         try:
             output = worker.communicate(timeout=limit)[0]
             if worker.returncode:
@@ -55,9 +61,9 @@ def machine():
     return f"{processor}, {os.cpu_count()} cores. Python {platform.python_version()}, {packages}."
 
 
-def _work(module, function, args, least, most, seconds):
+def _work(module, function, args, kwargs, least, most, seconds):
     times = []
-    for item in getattr(importlib.import_module(module), function)(*args):
+    for item in getattr(importlib.import_module(module), function)(*args, **kwargs):
         times.append(time.time())
         print(json.dumps(item | {"time": times[-1], "peak": peak_gib()}), flush=True)
         if len(times) >= most or (len(times) >= least and times[-1] - times[0] > seconds):
