@@ -19,7 +19,8 @@ OWN_DRAWS = {"reading": 8, "coin": 100}
 def time_line(folder, name, cells, formula, share_draws):
     """The seconds of the first call, and the median of later ones."""
     args = "benchmarks.speed", "run_jaxbf", name, cells, formula
-    calls = processes.measure(*args, seconds=1.5, folder=folder, share_draws=share_draws)
+    options = {} if share_draws else {"share_draws": False}
+    calls = processes.measure(*args, seconds=1.5, folder=folder, **options)
     return calls[0]["seconds"], statistics.median(call["seconds"] for call in calls[1:])
 
 
