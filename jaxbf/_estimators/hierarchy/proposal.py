@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from jaxbf import core
-from jaxbf._checks import inspect_at
 from jaxbf._estimators import policy
 from jaxbf._estimators.hierarchy.copula import Copula, whitened
 from jaxbf._estimators.hierarchy.effects import Quadratic, draw_effects
-from jaxbf._estimators.hierarchy.structure import Structure
+from jaxbf._estimators.hierarchy.structure import Structure, prior_and_joint
 from jaxbf._estimators.job import Job
 from jaxbf._model import Cells
 
@@ -47,9 +46,7 @@ class Target:
 
     def split_heights(self, others: np.ndarray, effects: np.ndarray) -> tuple[Any, Any]:
         """The log prior and the log joint, at (n, effect) values."""
-        cells = self._block.cells.take(np.zeros(len(effects), int))
-        found = inspect_at(self.job.programs, cells, self.join(others, effects), np.zeros(()))
-        return found.log_prior, found.log_joint
+        return prior_and_joint(self.job.programs, self._block.cells, self.join(others, effects))
 
     def slopes(self, others: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """The gradient of the log joint in the effects, without the groups' normal prior."""

@@ -89,6 +89,12 @@ class Structure(NamedTuple):
         return [own.reshape(*own.shape[:-1], *factor.shape) for own, factor in pairs]
 
 
+def prior_and_joint(programs: Programs, cell: Cells, points: np.ndarray) -> tuple[Any, Any]:
+    """One cell's log prior and log joint at (n, dim) points."""
+    found = inspect_at(programs, cell.take(np.zeros(len(points), int)), points, np.zeros(()))
+    return found.log_prior, found.log_joint
+
+
 class _Probe:
     """One cell's density at a point from its prior, and with some coordinates moved from there."""
 
@@ -106,12 +112,7 @@ class _Probe:
         points[:, zeroed], points[:, shut] = 0, -_BOUNDED
         for point, own in zip(points[1:], moved, strict=True):
             point[own] += self._step[own]
-        return self._at(points)
-
-    def _at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        cells = self._cell.take(np.zeros(len(points), int))
-        found = inspect_at(self._programs, cells, points, np.zeros(()))
-        return found.log_prior, found.log_joint
+        return prior_and_joint(self._programs, self._cell, points)
 
     def matter(
         self, moved: Sets, zeroed: np.ndarray = _NONE, shut: np.ndarray = _NONE
@@ -128,7 +129,7 @@ class _Probe:
             points = np.tile(self._centre, (len(distances), 1))
             points[:, effects] = 0
             points[:, at] += self._spread[at] * distances
-            log_prior, log_joint = self._at(points)
+            log_prior, log_joint = prior_and_joint(self._programs, self._cell, points)
             with np.errstate(invalid="ignore"):
                 best = np.nan_to_num(log_joint - log_prior, nan=-np.inf).argmax()
             if abs(distances[best]) > policy.CONFLICT_DISTANCE:
